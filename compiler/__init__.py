@@ -1,0 +1,1 @@
+"""specjit compiles a YAML model spec into a jitted JAX program."""

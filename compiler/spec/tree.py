@@ -1,0 +1,59 @@
+"""A resolved spec: no names left to look up, no patterns left to expand."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from compiler.spec.ops import Op
+
+
+@dataclass(frozen=True)
+class Use:
+    """One use of an op. It owns its parameters, under `path`: `layers.7.experts`, `output.lm_head`."""
+
+    path: str
+    op: Op
+
+
+@dataclass(frozen=True)
+class Residual:
+    """Adds its input to the result of `body`."""
+
+    body: "Block"
+
+
+@dataclass(frozen=True)
+class Sum:
+    """Runs the branches on one input and adds their results."""
+
+    branches: "tuple[Block, ...]"
+
+
+type Block = tuple[Use | Residual | Sum, ...]
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str
+    hidden: int
+    vocab: int
+    context: int
+    input: Block
+    layers: tuple[Block, ...]
+    output: Block
+
+    def uses(self) -> Iterator[Use]:
+        """Every use of an op, in the order of execution."""
+        for block in (self.input, *self.layers, self.output):
+            yield from uses_in(block)
+
+
+def uses_in(block: Block) -> Iterator[Use]:
+    for step in block:
+        match step:
+            case Use():
+                yield step
+            case Residual(body):
+                yield from uses_in(body)
+            case Sum(branches):
+                for branch in branches:
+                    yield from uses_in(branch)
