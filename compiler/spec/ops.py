@@ -2,9 +2,14 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-type Count = Annotated[int, Field(gt=0, strict=True)]
+
+def _whole(value: object) -> object:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+type Count = Annotated[int, Field(gt=0, lt=2**31, strict=True), BeforeValidator(_whole)]
 type Finite = Annotated[float, Field(allow_inf_nan=False, strict=True)]
 type Positive = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
 type Format = Literal["dense", "mxfp4"]
@@ -148,6 +153,12 @@ class Activation(Fields):
     clamp: Positive | None = None
     """Limits the input of `f` from above, and `up` on both sides."""
     up_offset: Finite = 0.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_kind(cls, value: object) -> object:
+        """`gelu` is short for `{kind: gelu}`."""
+        return {"kind": value} if isinstance(value, str) else value
 
     @property
     def gated(self) -> bool:

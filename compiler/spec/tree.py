@@ -1,9 +1,10 @@
 """A resolved spec: no names left to look up, no patterns left to expand."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from compiler.spec.ops import Op
+from compiler.spec.scheme import Layout
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Spec:
     input: Block
     layers: tuple[Block, ...]
     output: Block
+    layouts: tuple[Layout, ...] = field(default=(), compare=False, repr=False)
+    """The ways in which a checkpoint may store the parameters. Empty for a spec without `checkpoint`."""
 
     def uses(self) -> Iterator[Use]:
         """Every use of an op, in the order of execution."""

@@ -1,0 +1,181 @@
+"""Reads YAML into nodes that remember where they were written."""
+
+import codecs
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from compiler.errors import SpecError
+from compiler.spec.faults import Faults, Place, show, suggest
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 64
+MAX_NODES = 100_000
+
+INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,40}$")
+REAL = re.compile(r"[-+]?([0-9][0-9_]*(\.[0-9_]*)?|\.[0-9][0-9_]*)([eE][-+]?[0-9]+)?$")
+_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+_LOADER = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
+
+
+@dataclass(frozen=True)
+class Node:
+    value: "bool | int | float | str | list[Node] | dict[str, Node] | None"
+    place: Place
+    key_place: Place | None = None
+    """Where its key stands, if a mapping holds this node."""
+
+    @property
+    def start(self) -> Place:
+        return self.key_place or self.place
+
+    def plain(self) -> Any:
+        """The value as ordinary Python data."""
+        if isinstance(self.value, dict):
+            return {key: node.plain() for key, node in self.value.items()}
+        if isinstance(self.value, list):
+            return [node.plain() for node in self.value]
+        return self.value
+
+    def items(self) -> "list[Node]":
+        """The items of a list. Anything else counts as a list of one."""
+        return self.value if isinstance(self.value, list) else [self]
+
+    def entries(self, faults: Faults, keys: Collection[str] | None = None) -> "dict[str, Node]":
+        """The entries of a mapping. Keys outside `keys`, if given, are faults."""
+        if not isinstance(self.value, dict):
+            faults.add(self.place, f"expected a mapping of `key: value` pairs, not {show(self.value)}")
+            return {}
+        if keys is None:
+            return dict(self.value)
+        for key in self.value.keys() - set(keys):
+            faults.add(self.value[key].start, f"unknown key `{key}`; {suggest(key, keys)}")
+        return {key: node for key, node in self.value.items() if key in keys}
+
+
+def without_nulls(entries: dict[str, Node]) -> dict[str, Node]:
+    return {key: node for key, node in entries.items() if node.value is not None}
+
+
+def read_text(path: Path) -> str:
+    """The text of a small file, in UTF-8 or, after a byte order mark, UTF-16."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise SpecError(f"{path}: cannot read it: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        raise SpecError(f"{path}: larger than the limit of {MAX_BYTES:,} bytes; is this the right file?")
+    try:
+        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise SpecError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8") from None
+
+
+def read_document(path: Path, faults: Faults) -> Node:
+    """The mapping that a YAML file holds."""
+    root = _Composer(path, read_text(path), faults).document()
+    if not isinstance(root.value, dict):
+        raise faults.fatal(root.place, f"expected a mapping of `key: value` pairs, not {show(root.value)}")
+    return root
+
+
+class _Composer:
+    """Builds nodes from parser events, which lets it stop at a limit before the cost is paid."""
+
+    def __init__(self, path: Path, text: str, faults: Faults) -> None:
+        self._path = path
+        self._lines = re.split(r"\r\n|\r|\n", text)
+        self._events: Iterator[Any] = yaml.parse(text, _LOADER)
+        self._faults = faults
+        self._anchors: dict[str, tuple[Node, int, int]] = {}  # With each node, its size and its height.
+        self._size = 0
+        self._deepest = 0
+
+    def document(self) -> Node:
+        try:
+            roots = [
+                self._node(next(self._events), 0)
+                for event in self._events
+                if isinstance(event, yaml.DocumentStartEvent)
+            ]
+        except yaml.MarkedYAMLError as error:
+            place = self._place(error.problem_mark)
+            remedy = "indent with spaces, not tabs" if "\t" in place.source_line else "check indentation and brackets"
+            raise self._faults.fatal(place, f"not valid YAML: {error.problem}; {remedy}") from None
+        except yaml.YAMLError:
+            raise SpecError(f"{self._path}: holds control characters; is this the right file?") from None
+        roots = [root for root in roots if root.value is not None]
+        if not roots:
+            raise SpecError(f"{self._path}: the file is empty; `specjit import gpt-oss-20b` prints an example")
+        if len(roots) > 1:
+            raise self._faults.fatal(roots[1].place, "a second document starts here; keep one in each file")
+        return roots[0]
+
+    def _place(self, mark: Any) -> Place:
+        source_line = self._lines[mark.line] if mark.line < len(self._lines) else ""
+        return Place(self._path, mark.line + 1, mark.column + 1, source_line)
+
+    def _node(self, event: Any, depth: int) -> Node:
+        place = self._place(event.start_mark)
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise self._faults.fatal(place, f"`*{event.anchor}` must come after the whole of `&{event.anchor}`")
+            node, size, height = self._anchors[event.anchor]
+            self._count(place, size, depth + height)
+            return node
+
+        size_before, deepest_before, self._deepest = self._size, self._deepest, 0
+        self._count(place, 1, depth)
+        if event.tag:
+            self._faults.add(place, f"tags are not supported; remove `{event.tag.replace('tag:yaml.org,2002:', '!!')}`")
+        if isinstance(event, yaml.ScalarEvent):
+            node = Node(event.value if event.style else _scalar(event.value), place)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            node = Node([self._node(item, depth + 1) for item in self._until_end()], place)
+        else:
+            node = Node(self._mapping(depth + 1), place)
+        if event.anchor:
+            self._anchors[event.anchor] = node, self._size - size_before, self._deepest - depth
+        self._deepest = max(self._deepest, deepest_before)
+        return node
+
+    def _count(self, place: Place, size: int, depth: int) -> None:
+        self._size += size
+        self._deepest = max(self._deepest, depth)
+        if depth > MAX_DEPTH:
+            raise self._faults.fatal(place, f"nested deeper than the limit of {MAX_DEPTH} levels")
+        if self._size > MAX_NODES:
+            raise self._faults.fatal(place, f"more than the limit of {MAX_NODES:,} values, with aliases expanded")
+
+    def _until_end(self) -> Iterator[Any]:
+        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+            yield event
+
+    def _mapping(self, depth: int) -> dict[str, Node]:
+        own: dict[str, Node] = {}
+        for event in self._until_end():
+            place = self._place(event.start_mark)
+            if not isinstance(event, yaml.ScalarEvent):
+                raise self._faults.fatal(place, "a key must be plain text; put it in quotes")
+            if first := own.get(event.value):
+                self._faults.add(place, f"`{event.value}` is already set on line {first.start.line}; keep one")
+            own[event.value] = replace(self._node(next(self._events), depth), key_place=place)
+        merged: dict[str, Node] = {}
+        for source in own.pop("<<").items() if "<<" in own else ():
+            merged = source.entries(self._faults) | merged
+        return merged | own
+
+
+def _scalar(text: str) -> bool | int | float | str | None:
+    """Reads unquoted text as YAML 1.2 does, and allows underscores in numbers."""
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if INTEGER.match(text):
+        return int(text.replace("_", ""))
+    return float(text.replace("_", "")) if REAL.match(text) else text

@@ -1,0 +1,128 @@
+"""The expressions of family files. Python parses them; this module alone gives them meaning."""
+
+import ast
+import math
+import operator
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from compiler.spec.faults import show
+
+MAX_LENGTH = 1000
+_MAX_MAGNITUDE = 2.0**63
+
+_ARITHMETIC: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: math.pow,
+}
+_COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Is: operator.is_,
+    ast.IsNot: operator.is_not,
+    ast.In: lambda item, collection: item in collection,
+    ast.NotIn: lambda item, collection: item not in collection,
+}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {"min": min, "max": max, "int": int, "sqrt": math.sqrt, "log": math.log}
+_CONSTANTS = {"null": None, "true": True, "false": False}
+
+
+class ExpressionError(Exception):
+    """An expression has no value. The message says why."""
+
+
+def evaluate(text: str, lookup: Callable[[str], Any]) -> Any:
+    """The value of `name` or `(expression)`. There are no loops, so the cost is bounded by the text's length."""
+    if len(text) > MAX_LENGTH:
+        raise ExpressionError(f"longer than the limit of {MAX_LENGTH:,} characters; name its parts under `let`")
+    if not (text.isidentifier() or (text.startswith("(") and text.endswith(")"))):
+        raise ExpressionError("write `$name` or `$(expression)`")
+    try:
+        return _Interpreter(lookup).value(_parse(text))
+    except SyntaxError as error:
+        raise ExpressionError(f"not a valid expression: {error.msg}") from None
+    except (RecursionError, MemoryError):
+        raise ExpressionError("nested too deeply; simplify it") from None
+    except (ArithmeticError, TypeError, ValueError) as error:
+        raise ExpressionError(f"cannot be computed: {error}") from None
+
+
+@lru_cache(maxsize=1024)
+def _parse(text: str) -> ast.expr:
+    return ast.parse(text, mode="eval").body
+
+
+class _Interpreter:
+    def __init__(self, lookup: Callable[[str], Any]) -> None:
+        self._lookup = lookup
+
+    def value(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Constant(None | int() | float() | str() as constant):
+                return constant
+            case ast.Name(name):
+                return _CONSTANTS[name] if name in _CONSTANTS else self._lookup(name)
+            case ast.List(items) | ast.Tuple(items):
+                return [self.value(item) for item in items]
+            case ast.IfExp(test, body, otherwise):
+                return self.value(body if self.value(test) else otherwise)
+            case ast.BoolOp(op, operands):
+                for operand in operands:
+                    if bool(result := self.value(operand)) == isinstance(op, ast.Or):
+                        break
+                return result
+            case ast.UnaryOp(ast.Not(), operand):
+                return not self.value(operand)
+            case ast.UnaryOp(ast.USub(), operand):
+                return -self._number(operand)
+            case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
+                return _ARITHMETIC[type(op)](self._number(left), self._number(right))
+            case ast.Compare(first, ops, rest):
+                values = [self.value(operand) for operand in (first, *rest)]
+                return all(_COMPARISONS[type(op)](*values[i : i + 2]) for i, op in enumerate(ops))
+            case ast.Call(ast.Name("len"), [argument], []):
+                return len(self.value(argument))
+            case ast.Call(ast.Name(name), arguments, []) if name in _FUNCTIONS:
+                return _FUNCTIONS[name](*map(self._number, arguments))
+            case ast.Attribute(owner, key):
+                return self._optional_entry(owner, key)
+            case ast.Subscript(owner, index):
+                return self._item(owner, index)
+        raise ExpressionError(
+            f"`{ast.unparse(node)}` is not allowed; use arithmetic, comparisons, conditionals, indexing "
+            f"and the functions len, {', '.join(_FUNCTIONS)}"
+        )
+
+    def _number(self, node: ast.expr) -> float:
+        value = self.value(node)
+        if not isinstance(value, int | float):
+            raise ExpressionError(f"`{ast.unparse(node)}` must be a number, not {show(value)}")
+        if not abs(value) <= _MAX_MAGNITUDE:
+            raise ExpressionError(f"`{ast.unparse(node)}` is too large; numbers stay within 2**63")
+        return value
+
+    def _optional_entry(self, owner: ast.expr, key: str) -> Any:
+        mapping = self.value(owner)
+        if mapping is not None and not isinstance(mapping, dict):
+            raise ExpressionError(f"`{ast.unparse(owner)}` must be a mapping, not {show(mapping)}")
+        return (mapping or {}).get(key)
+
+    def _item(self, owner: ast.expr, index: ast.expr) -> Any:
+        collection, key = self.value(owner), self.value(index)
+        if not isinstance(collection, dict | list):
+            raise ExpressionError(f"`{ast.unparse(owner)}` must be a list or a mapping, not {show(collection)}")
+        try:
+            return collection[key]
+        except LookupError:
+            holds = ", ".join(collection) if isinstance(collection, dict) else f"{len(collection)} items"
+            raise ExpressionError(f"`{ast.unparse(owner)}` has no entry {show(key)}; it holds {holds}") from None

@@ -1,0 +1,146 @@
+"""Families: specs whose values a `config.json` fills."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from compiler.errors import SpecError
+from compiler.spec.bundled import bundled, follow
+from compiler.spec.config import Config
+from compiler.spec.document import Node, read_document, without_nulls
+from compiler.spec.faults import Faults, show
+from compiler.spec.outline import MAX_LAYERS, SPEC_KEYS, read_layers
+from compiler.spec.scope import Scope
+
+_FAMILY_KEYS = ("match", "extends", "defaults", "let", "supports")
+_MERGED_DEPTH = {"defaults": 1, "let": 1, "supports": 1, "layer_types": 1, "ops": 2}
+
+
+def is_family(root: Node) -> bool:
+    return isinstance(root.value, dict) and any(key in root.value for key in _FAMILY_KEYS)
+
+
+def find_family(config: Config, faults: Faults) -> Node:
+    """The bundled family that matches `config`."""
+    families = {name: read_document(path, faults) for name, path in bundled("families").items()}
+    conditions = {name: match for name, root in families.items() if (match := root.entries(faults).get("match"))}
+    for name, condition in conditions.items():
+        if _matches(condition, config, faults):
+            return families[name]
+    raise SpecError(
+        f"{config.path}: no bundled family matches {_identity(config)}. The families are {', '.join(conditions)}; "
+        "for another model, write a family file and pass it as the spec."
+    )
+
+
+def fill_family(root: Node, config: Config, faults: Faults) -> Node:
+    """The literal spec that `config` selects. Ops and layer types that it does not use are left out, uncomputed."""
+    condition = root.entries(faults).get("match")
+    if condition and not _matches(condition, config, faults):
+        raise faults.fatal(condition.place, f"this family does not match {_identity(config)}; change `match`")
+    sections = _with_ancestors(root, faults, (root.place.file.resolve(),))
+
+    def take(key: str) -> dict[str, Node]:
+        return sections.pop(key).entries(faults) if key in sections else {}
+
+    scope = Scope(config, take("defaults"), take("let"), faults)
+    for name, allowed in without_nulls(take("supports")).items():
+        _check_support(name, allowed, scope)
+    faults.raise_any()
+
+    ops, layer_types = take("ops"), take("layer_types")
+    spec = {key: _fill_layers(node, scope) if key == "layers" else scope.fill(node) for key, node in sections.items()}
+    faults.raise_any()
+    used = {name for name, _ in read_layers(spec["layers"], faults)} if "layers" in spec else set()
+    # A mistyped name keeps all the types, so that the error can suggest one.
+    kept = {name: node for name, node in layer_types.items() if name in used or not used <= layer_types.keys()}
+    spec["layer_types"] = scope.fill(Node(kept, root.place))
+    blocks = [spec[key] for key in ("input", "layer_types", "output") if key in spec]
+    spec["ops"] = Node(_fill_reachable(ops, blocks, scope), root.place)
+    faults.raise_any()
+    return replace(root, value=spec)
+
+
+def _identity(config: Config) -> str:
+    model_type = config.values.get("model_type")
+    return f"`model_type` {show(model_type)}" if model_type else "a config with no `model_type`"
+
+
+def _matches(condition: Node, config: Config, faults: Faults) -> bool:
+    tests = condition.entries(faults, ("model_type", "keys"))
+    wanted = {key: [item.value for item in node.items()] for key, node in tests.items()}
+    return config.values.get("model_type") in wanted.get("model_type", [None]) and all(
+        str(key) in config.values for key in wanted.get("keys", [])
+    )
+
+
+def _with_ancestors(root: Node, faults: Faults, visiting: tuple[Path, ...]) -> dict[str, Node]:
+    own = root.entries(faults, (*_FAMILY_KEYS, *SPEC_KEYS))
+    own.pop("match", None)
+    sections: dict[str, Node] = {}
+    if parent := own.pop("extends", None):
+        path = follow(parent, "families", faults, visiting)
+        sections = _with_ancestors(read_document(path, faults), faults, (*visiting, path))
+    merged = {key: _merge(sections.get(key), node, _MERGED_DEPTH.get(key, 0)) for key, node in own.items()}
+    return without_nulls(sections | merged)
+
+
+def _merge(old: Node | None, new: Node, depth: int) -> Node:
+    if not (depth and old and isinstance(old.value, dict) and isinstance(new.value, dict)):
+        return new
+    merged = {key: _merge(old.value.get(key), node, depth - 1) for key, node in new.value.items()}
+    return replace(new, value=old.value | merged)
+
+
+def _check_support(name: str, allowed: Node, scope: Scope) -> None:
+    """Refuses a setting that would change the result and that the family does not express."""
+    values = [item.plain() for item in scope.fill(allowed).items()]
+    value = scope.fill(Node(f"${name}", allowed.start)).plain()
+    if value not in values:
+        scope.faults.add(
+            scope.config.place_of(name) or allowed.start,
+            f"`{name}` is {show(value)}, which is not supported; it can be {', '.join(map(show, values))}",
+        )
+
+
+def _fill_layers(node: Node, scope: Scope) -> Node:
+    """Computes `type` once for each value of `layer`."""
+    match node.value:
+        case {"type": type_node, "count": count_node, **rest} if not rest:
+            count = scope.fill(count_node).value
+            scope.faults.raise_any()
+            if isinstance(count, bool) or not isinstance(count, int | float) or count not in range(1, MAX_LAYERS + 1):
+                message = f"`count` must be a whole number from 1 to {MAX_LAYERS:,}, not {show(count)}"
+                raise scope.faults.fatal(count_node.place, message)
+            types = []
+            for layer in range(int(count)):
+                types.append(scope.binding(layer=layer).fill(type_node))
+                scope.faults.raise_any()
+            return replace(node, value=types)
+    return scope.fill(node)
+
+
+def _fill_reachable(ops: dict[str, Node], blocks: list[Node], scope: Scope) -> dict[str, Node]:
+    filled: dict[str, Node] = {}
+    pending = [name for block in blocks for name in _op_names(block)]
+    while pending:
+        if (name := pending.pop()) not in ops:
+            return {key: scope.fill(node) for key, node in ops.items()}  # So that the error can suggest one.
+        if name not in filled:
+            filled[name] = scope.fill(ops[name])
+            pending.extend(_op_names(filled[name]))
+    return {name: filled[name] for name in ops if name in filled}
+
+
+def _op_names(node: Node) -> Iterator[str]:
+    match node.value:
+        case str(name) | {"like": Node(str(name))}:
+            yield name
+        case {"op": _}:
+            return
+        case list(children):
+            for child in children:
+                yield from _op_names(child)
+        case dict(entries):
+            for child in entries.values():
+                yield from _op_names(child)

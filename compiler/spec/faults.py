@@ -1,0 +1,81 @@
+"""Places in source files, and the faults found at them."""
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from compiler.errors import SpecError
+
+_MOST_SHOWN = 30
+_EXCERPT_WIDTH = 120
+
+
+@dataclass(frozen=True, order=True)
+class Place:
+    """A position in a file. Lines and columns count from 1."""
+
+    file: Path
+    line: int
+    column: int
+    source_line: str
+
+    def describe(self, message: str) -> str:
+        heading = f"{self.file}:{self.line}:{self.column}: {message}"
+        if not self.source_line.strip():
+            return heading
+        start = max(0, self.column - _EXCERPT_WIDTH + 20)
+        excerpt = self.source_line[start : start + _EXCERPT_WIDTH]
+        return f"{heading}\n    {excerpt}\n    {' ' * (self.column - 1 - start)}^"
+
+
+class Faults:
+    """Collects faults, so that an author sees all of them at once."""
+
+    def __init__(self, footnote: str = "") -> None:
+        self.footnote = footnote
+        self._found: set[tuple[Place, str]] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._found)
+
+    def add(self, place: Place, message: str) -> None:
+        self._found.add((place, message))
+
+    def fatal(self, place: Place, message: str) -> SpecError:
+        """The error for a fault that nothing can be read past, together with those before it."""
+        self.add(place, message)
+        return self._error()
+
+    def raise_any(self) -> None:
+        if self._found:
+            raise self._error()
+
+    def _error(self) -> SpecError:
+        lines = [place.describe(message) for place, message in sorted(self._found)[:_MOST_SHOWN]]
+        if len(self._found) > _MOST_SHOWN:
+            lines.append(f"... and {len(self._found) - _MOST_SHOWN} more faults")
+        return SpecError("\n".join([*lines, self.footnote]).strip())
+
+
+def suggest(word: object, known: Iterable[str]) -> str:
+    """The remedy for an unknown word: the nearest known one, else all of them."""
+    choices = sorted(known)
+    if nearest := difflib.get_close_matches(str(word)[:100], choices, n=1):
+        return f"did you mean `{nearest[0]}`?"
+    return f"choose from {', '.join(f'`{choice}`' for choice in choices[:40])}" if choices else "none is defined"
+
+
+def show(value: object) -> str:
+    """A value in few words, as YAML would spell it."""
+    match value:
+        case None:
+            return "null"
+        case bool():
+            return str(value).lower()
+        case dict():
+            return "a mapping"
+        case list():
+            return "a list"
+    text = repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."

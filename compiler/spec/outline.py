@@ -1,0 +1,197 @@
+"""Reads a spec as its author laid it out: named ops, layer types, and the order of the layers."""
+
+import re
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+from typing import Annotated, Literal, get_args
+
+from pydantic import Field
+
+from compiler.spec.document import Node, without_nulls
+from compiler.spec.faults import Faults, Place, show, suggest
+from compiler.spec.fields import descend, validate
+from compiler.spec.ops import Count, Fields, Op
+from compiler.spec.rules import breaches
+
+MAX_LAYERS = 4096
+
+_KINDS: dict[str, type[Op]] = {
+    kind: model for model in get_args(Op.__value__) for kind in get_args(model.model_fields["op"].annotation)
+}
+_NAME = re.compile(r"[\w-]+")
+
+
+class Header(Fields):
+    version: Literal[1]
+    name: str
+    hidden: Count
+    vocab: Count
+    context: Count
+
+
+class Run(Fields):
+    """`count` layers: all of one `type`, or following a `pattern` of types."""
+
+    type: str | None = None
+    pattern: tuple[str, ...] | None = None
+    count: Annotated[Count, Field(le=MAX_LAYERS)]
+
+
+SPEC_KEYS = (*Header.model_fields, "ops", "layer_types", "input", "layers", "output", "checkpoint")
+
+
+@dataclass(frozen=True)
+class Mention:
+    """An op where a block names or spells it."""
+
+    op: Op
+    name: str
+    """The last part of its path."""
+    key: str | None
+    """Its key under `ops`. None for an inline op."""
+    place: Place
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """A `residual`, which has one branch, or a `sum`."""
+
+    kind: Literal["residual", "sum"]
+    branches: "tuple[Steps, ...]"
+
+
+type Steps = tuple[Mention | Wiring, ...]
+
+
+@dataclass(frozen=True)
+class Outline:
+    header: Header
+    ops: dict[str, Mention]
+    layer_types: dict[str, Steps]
+    input: Steps
+    layers: tuple[str, ...]
+    output: Steps
+    sections: dict[str, Node]
+
+
+def read_outline(root: Node, default_name: str, faults: Faults) -> Outline:
+    sections = {"name": Node(default_name, root.place)} | without_nulls(root.entries(faults, SPEC_KEYS))
+    for key in ("input", "layers", "output"):
+        if key not in sections:
+            faults.add(root.place, f"`{key}` is missing; add it here")
+    header_keys = {key: node for key, node in sections.items() if key in Header.model_fields}
+    header = validate(Header, Node(header_keys, root.place), faults)
+
+    def mapping(key: str) -> dict[str, Node]:
+        return sections[key].entries(faults) if key in sections else {}
+
+    reader = _StepReader(mapping("ops"), header.hidden if header else None, faults)
+    layer_types = {name: reader.steps(node) for name, node in mapping("layer_types").items()}
+    first, last = (reader.steps(sections[key]) if key in sections else () for key in ("input", "output"))
+    layers = read_layers(sections["layers"], faults) if "layers" in sections else []
+    for name, place in set(layers):
+        if name not in layer_types:
+            faults.add(place, f"`{name}` is not under `layer_types`; {suggest(name, layer_types)}")
+    if header is None or reader.incomplete or not layers or any(name not in layer_types for name, _ in layers):
+        faults.raise_any()
+    assert header is not None
+    ops = {key: mention for key, mention in reader.ops.items() if mention}
+    return Outline(header, ops, layer_types, first, tuple(name for name, _ in layers), last, sections)
+
+
+def read_layers(node: Node, faults: Faults) -> list[tuple[str, Place]]:
+    """The type of each layer, and where it is named."""
+    if node.value == []:
+        faults.add(node.place, "a model needs at least one layer")
+    layers: list[tuple[str, Place]] = []
+    for item in node.items():
+        if isinstance(item.value, str):
+            layers.append((item.value, item.place))
+        elif run := validate(Run, item, faults):
+            if bool(run.type) == bool(run.pattern):
+                faults.add(item.place, "a run of layers takes either `type` or a `pattern` of types")
+                continue
+            names = descend(item, ["type" if run.type else "pattern"])[0].items()
+            layers.extend((str(name.value), name.place) for name in islice(cycle(names), run.count))
+        if len(layers) > MAX_LAYERS:
+            raise faults.fatal(item.place, f"more than the limit of {MAX_LAYERS:,} layers")
+    return layers
+
+
+class _StepReader:
+    """Reads blocks of steps against the spec's `ops`."""
+
+    def __init__(self, definitions: dict[str, Node], hidden: int | None, faults: Faults) -> None:
+        self._definitions = definitions
+        self._hidden = hidden
+        self._faults = faults
+        self.incomplete = False
+        """Whether a step was too faulty to be read."""
+        self.ops = {key: self._mention(node, key) for key, node in definitions.items()}
+
+    def steps(self, node: Node) -> Steps:
+        if node.value == []:
+            self._faults.add(node.place, "this list is empty; name at least one op")
+        steps = [self._step(item) for item in node.items()]
+        self.incomplete |= None in steps
+        return tuple(step for step in steps if step)
+
+    def _step(self, node: Node) -> Mention | Wiring | None:
+        match node.value:
+            case str(key) if key in self.ops:
+                mention = self.ops[key]
+                return replace(mention, place=node.place) if mention else None
+            case str(key):
+                remedy = f"write `{{op: {key}}}`" if key in _KINDS else suggest(key, self.ops)
+                self._faults.add(node.place, f"`{key}` is not under `ops`; {remedy}")
+            case dict(entries) if "op" in entries or "like" in entries:
+                return self._mention(node, None)
+            case {"residual": body, **rest} if not rest:
+                return Wiring("residual", (self.steps(body),))
+            case {"sum": branches, **rest} if not rest:
+                if len(branches.items()) > 1:
+                    return Wiring("sum", tuple(self.steps(branch) for branch in branches.items()))
+                self._faults.add(branches.place, "`sum` takes a list of two or more branches")
+            case dict(entries) if len(entries) == 1:
+                [key] = entries
+                self._faults.add(node.place, f"unknown key `{key}`; {suggest(key, ('op', 'like', 'residual', 'sum'))}")
+            case _:
+                self._faults.add(node.place, "a step is an op's name, `{op: ...}`, `residual: [...]` or `sum: [...]`")
+        return None
+
+    def _mention(self, node: Node, key: str | None) -> Mention | None:
+        entries = self._inherit(node)
+        if entries is None:
+            return None
+        alias, kind = entries.pop("as", None), entries.get("op")
+        if kind is None:
+            self._faults.add(node.start, "`op` is missing; name a kind of op, or copy another op with `like`")
+            return None
+        if not isinstance(kind.value, str) or kind.value not in _KINDS:
+            self._faults.add(kind.place, f"unknown op {show(kind.value)}; {suggest(kind.value, _KINDS)}")
+            return None
+        name = alias.value if alias else key or kind.value
+        if not isinstance(name, str) or not _NAME.fullmatch(name):
+            place = alias.place if alias else node.start
+            self._faults.add(place, f"{show(name)} cannot be part of a path; use letters, digits, `_` and `-`")
+        whole = replace(node, value=entries)
+        if (op := validate(_KINDS[kind.value], whole, self._faults)) is None:
+            return None
+        for field, message in breaches(op, self._hidden):
+            self._faults.add(descend(whole, field.split("."))[0].place, message)
+        return Mention(op, str(name), key, node.place)
+
+    def _inherit(self, node: Node) -> dict[str, Node] | None:
+        """An op's own entries over those of the ops that it is `like`."""
+        entries, seen = node.entries(self._faults), set()
+        while like := entries.pop("like", None):
+            key = str(like.value)
+            if key not in self._definitions:
+                self._faults.add(like.place, f"`{key}` is not under `ops`; {suggest(key, self._definitions)}")
+                return None
+            if key in seen:
+                self._faults.add(like.place, f"`like` goes round in a circle through `{key}`; spell one op out")
+                return None
+            seen.add(key)
+            entries = self._definitions[key].entries(self._faults) | entries
+        return without_nulls(entries) if isinstance(node.value, dict) else None

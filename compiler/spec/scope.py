@@ -1,0 +1,105 @@
+"""Replaces the expressions in a family's nodes with their values."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from compiler.spec.config import Config
+from compiler.spec.document import MAX_DEPTH, Node
+from compiler.spec.expressions import ExpressionError, evaluate
+from compiler.spec.faults import Faults, Place
+
+MAX_STEPS = 500_000
+
+
+class _ReportedError(Exception):
+    """A name has no value, for a reason that is already among the faults."""
+
+
+@dataclass
+class _Meter:
+    steps: int = 0
+    failures: int = 0
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Names come from `local`, then `let`, then the config, then `defaults`. Each is computed when first used."""
+
+    config: Config
+    defaults: dict[str, Node]
+    let: dict[str, Node]
+    faults: Faults
+    local: dict[str, Any] = field(default_factory=dict)
+    _meter: _Meter = field(default_factory=_Meter)
+    _known: dict[str, Any] = field(default_factory=dict, init=False)
+    _pending: list[str] = field(default_factory=list, init=False)
+
+    def binding(self, **names: Any) -> "Scope":
+        return replace(self, local=self.local | names)
+
+    def fill(self, node: Node) -> Node:
+        """`node` without expressions. One that fails is reported and becomes null; lists drop their nulls."""
+        self._spend(node.place, 0)
+        match node.value:
+            case str(text) if text.startswith("$"):
+                try:
+                    return replace(
+                        self._node(evaluate(text[1:], self._lookup), node.place, 0), key_place=node.key_place
+                    )
+                except ExpressionError as error:
+                    self.faults.add(node.place, str(error))
+                except _ReportedError:
+                    pass
+                self._meter.failures += 1
+                return replace(node, value=None)
+            case list(items):
+                filled = [(item, self.fill(item)) for item in items]
+                return replace(node, value=[new for old, new in filled if new.value is not None or old.value is None])
+            case {"let": names, **rest}:
+                local = {name: self.fill(value).plain() for name, value in names.entries(self.faults).items()}
+                return replace(self, local=self.local | local).fill(replace(node, value=rest))
+            case dict(entries):
+                return replace(node, value={key: self.fill(value) for key, value in entries.items()})
+        return node
+
+    def _lookup(self, name: str) -> Any:
+        if name in self.local:
+            return self.local[name]
+        if name in self.let:
+            return self._defined(name, self.let[name])
+        default = self.defaults.get(name)
+        # As in transformers, null asks for a derived default (`head_dim`) but switches a constant one off.
+        derived = default is not None and str(default.value).startswith("$")
+        if name in self.config.values and not (derived and self.config.values[name] is None):
+            return self.config.values[name]
+        if default is None:
+            raise ExpressionError(f"the config has no `{name}`; add it there, or to the family's `defaults`")
+        return self._defined(name, default)
+
+    def _defined(self, name: str, definition: Node) -> Any:
+        if name in self._pending:
+            raise ExpressionError(f"`{name}` depends on itself: {' -> '.join([*self._pending, name])}")
+        if name not in self._known:
+            failures = self._meter.failures
+            self._pending.append(name)
+            try:
+                value = self.fill(definition).plain()
+            finally:
+                self._pending.pop()
+            if self._meter.failures > failures:
+                raise _ReportedError
+            self._known[name] = value
+        return self._known[name]
+
+    def _node(self, value: Any, place: Place, depth: int) -> Node:
+        self._spend(place, depth)
+        if isinstance(value, dict):
+            return Node({key: self._node(item, place, depth + 1) for key, item in value.items()}, place)
+        if isinstance(value, list):
+            return Node([self._node(item, place, depth + 1) for item in value], place)
+        return Node(value, place)
+
+    def _spend(self, place: Place, depth: int) -> None:
+        self._meter.steps += 1
+        if self._meter.steps > MAX_STEPS or depth > MAX_DEPTH:
+            raise self.faults.fatal(place, f"expressions pass the limit of {MAX_STEPS:,} values or {MAX_DEPTH} levels")

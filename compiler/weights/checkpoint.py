@@ -1,0 +1,111 @@
+"""The tensors of a safetensors checkpoint, sharded or not."""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import ml_dtypes  # noqa: F401  Teaches NumPy the name `bfloat16`, which safetensors asks it for.
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from compiler.errors import CheckpointError
+from compiler.spec.parameters import Shape
+from compiler.weights.files import Files
+
+_INDEX = "model.safetensors.index.json"
+_OTHER_FORMATS = (".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack")
+
+
+@dataclass(frozen=True)
+class Header:
+    shard: Path
+    dtype: str
+    shape: Shape
+
+
+def read_headers(files: Files) -> dict[str, Header]:
+    """Every tensor's place, type and shape. No values are read."""
+    headers: dict[str, Header] = {}
+    problems = []
+    for name in _shard_names(files):
+        if (shard := files.find(name)) is None:
+            problems.append(f"{files.name}: the shard {name} is missing; download it again")
+            continue
+        try:
+            with _open(shard) as file:
+                slices = {tensor: file.get_slice(tensor) for tensor in file.keys()}  # noqa: SIM118
+                found = {key: Header(shard, s.get_dtype(), tuple(s.get_shape())) for key, s in slices.items()}
+        except CheckpointError as error:
+            problems.append(str(error))
+            continue
+        if repeated := min(found.keys() & headers.keys(), default=None):
+            problems.append(f"{repeated} is in both {headers[repeated].shard} and {shard}; remove the stale file")
+        headers |= found
+    if problems:
+        raise CheckpointError("\n".join(problems))
+    return headers
+
+
+class Reader:
+    """Copies tensors out of the shards that it has mapped so far."""
+
+    def __init__(self, headers: dict[str, Header], stack: ExitStack) -> None:
+        self._headers = headers
+        self._stack = stack
+        self._open: dict[Path, Any] = {}
+
+    def read(self, name: str, index: int | None = None) -> np.ndarray:
+        """A tensor, or one entry of its first axis."""
+        shard = self._headers[name].shard
+        if shard not in self._open:
+            self._open[shard] = self._stack.enter_context(_open(shard))
+        file = self._open[shard]
+        return file.get_tensor(name) if index is None else file.get_slice(name)[index : index + 1][0]
+
+
+@contextmanager
+def reading(headers: dict[str, Header]) -> Iterator[Reader]:
+    """Shards are unmapped on exit, so that what was read does not stay resident."""
+    with ExitStack() as stack:
+        yield Reader(headers, stack)
+
+
+def _open(shard: Path) -> Any:
+    try:
+        return safe_open(shard, framework="numpy")
+    except SafetensorError as error:
+        size = shard.stat().st_size
+        raise CheckpointError(
+            f"{shard} ({size:,} bytes) is truncated or damaged; download it again ({error})"
+        ) from None
+    except OSError as error:
+        raise CheckpointError(f"{shard}: cannot read it: {error}") from None
+
+
+def _shard_names(files: Files) -> list[str]:
+    if index := files.find(_INDEX):
+        return _indexed_shards(index)
+    if files.find("model.safetensors"):
+        return ["model.safetensors"]
+    listing = files.listing()
+    if shards := [name for name in listing if name.endswith(".safetensors") and not name.startswith(".")]:
+        return shards
+    if other := next((name for name in listing if name.endswith(_OTHER_FORMATS)), None):
+        raise CheckpointError(f"{files.name} has {other} but no .safetensors file; convert it to safetensors")
+    raise CheckpointError(f"{files.name} has no .safetensors file; is this the checkpoint's own folder?")
+
+
+def _indexed_shards(index: Path) -> list[str]:
+    try:
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        paths = [PureWindowsPath(name) for name in names]
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise CheckpointError(f"{index} is not JSON with a `weight_map` of file names; download it again") from None
+    # Names are judged as text, by either system's separators: the hub's cache links every file out of its folder.
+    for name, path in zip(names, paths, strict=True):
+        if path.anchor or ".." in path.parts:
+            raise CheckpointError(f"{index} names `{name}`, which is outside its folder; shards must lie beside it")
+    return names

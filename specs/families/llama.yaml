@@ -1,0 +1,5 @@
+match: {model_type: llama}
+extends: decoder
+defaults:
+  max_position_embeddings: 2048
+checkpoint: llama
