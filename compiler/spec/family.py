@@ -105,19 +105,19 @@ def _check_support(name: str, allowed: Node, scope: Scope) -> None:
 
 def _fill_layers(node: Node, scope: Scope) -> Node:
     """Computes `type` once for each value of `layer`."""
-    match node.value:
-        case {"type": type_node, "count": count_node, **rest} if not rest:
-            count = scope.fill(count_node).value
+    if not isinstance(run := node.value, dict) or run.keys() != {"type", "count"}:
+        return scope.fill(node)
+    count = scope.fill(run["count"]).plain()
+    scope.faults.raise_any()
+    if isinstance(count, bool) or count not in range(1, MAX_LAYERS + 1):
+        message = f"`count` must be a whole number from 1 to {MAX_LAYERS:,}, not {show(count)}"
+        raise scope.faults.fatal(run["count"].place, message)
+    types = []
+    for layer in range(int(count)):
+        if (name := scope.binding({"layer": layer}).fill(run["type"])).value is None:
             scope.faults.raise_any()
-            if isinstance(count, bool) or not isinstance(count, int | float) or count not in range(1, MAX_LAYERS + 1):
-                message = f"`count` must be a whole number from 1 to {MAX_LAYERS:,}, not {show(count)}"
-                raise scope.faults.fatal(count_node.place, message)
-            types = []
-            for layer in range(int(count)):
-                types.append(scope.binding(layer=layer).fill(type_node))
-                scope.faults.raise_any()
-            return replace(node, value=types)
-    return scope.fill(node)
+        types.append(name)
+    return replace(node, value=types)
 
 
 def _fill_reachable(ops: dict[str, Node], blocks: list[Node], scope: Scope) -> dict[str, Node]:

@@ -38,13 +38,10 @@ def descend(node: Node, location: Location) -> tuple[Node, list[str | int]]:
     """The deepest node on the way to `location`, and the steps that led to it."""
     walked = []
     for step in location:
-        if isinstance(node.value, dict) and isinstance(step, str) and step in node.value:
-            node = node.value[step]
-        elif isinstance(node.value, list) and isinstance(step, int):
-            node = node.value[step]
-        else:
-            continue
-        walked.append(step)
+        children: Any = node.value if isinstance(node.value, dict) else dict(enumerate(node.items()))
+        if step in children:
+            node = children[step]
+            walked.append(step)
     return node, walked
 
 

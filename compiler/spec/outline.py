@@ -76,9 +76,9 @@ class Outline:
 
 def read_outline(root: Node, default_name: str, faults: Faults) -> Outline:
     sections = {"name": Node(default_name, root.place)} | without_nulls(root.entries(faults, SPEC_KEYS))
-    for key in ("input", "layers", "output"):
-        if key not in sections:
-            faults.add(root.place, f"`{key}` is missing; add it here")
+    missing = {"input", "layers", "output"} - sections.keys()
+    for key in missing:
+        faults.add(root.place, f"`{key}` is missing; add it here")
     header_keys = {key: node for key, node in sections.items() if key in Header.model_fields}
     header = validate(Header, Node(header_keys, root.place), faults)
 
@@ -92,7 +92,13 @@ def read_outline(root: Node, default_name: str, faults: Faults) -> Outline:
     for name, place in set(layers):
         if name not in layer_types:
             faults.add(place, f"`{name}` is not under `layer_types`; {suggest(name, layer_types)}")
-    if header is None or reader.incomplete or not layers or any(name not in layer_types for name, _ in layers):
+    if (
+        header is None
+        or missing
+        or reader.incomplete
+        or not layers
+        or any(name not in layer_types for name, _ in layers)
+    ):
         faults.raise_any()
     assert header is not None
     ops = {key: mention for key, mention in reader.ops.items() if mention}

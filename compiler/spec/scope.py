@@ -34,7 +34,7 @@ class Scope:
     _known: dict[str, Any] = field(default_factory=dict, init=False)
     _pending: list[str] = field(default_factory=list, init=False)
 
-    def binding(self, **names: Any) -> "Scope":
+    def binding(self, names: dict[str, Any]) -> "Scope":
         return replace(self, local=self.local | names)
 
     def fill(self, node: Node) -> Node:
@@ -42,6 +42,7 @@ class Scope:
         self._spend(node.place, 0)
         match node.value:
             case str(text) if text.startswith("$"):
+                self._meter.steps += len(text) // 8  # Roughly the expression's number of operations.
                 try:
                     return replace(
                         self._node(evaluate(text[1:], self._lookup), node.place, 0), key_place=node.key_place
@@ -55,9 +56,10 @@ class Scope:
             case list(items):
                 filled = [(item, self.fill(item)) for item in items]
                 return replace(node, value=[new for old, new in filled if new.value is not None or old.value is None])
-            case {"let": names, **rest}:
-                local = {name: self.fill(value).plain() for name, value in names.entries(self.faults).items()}
-                return replace(self, local=self.local | local).fill(replace(node, value=rest))
+            case dict(entries) if "let" in entries:
+                local = {name: self.fill(value).plain() for name, value in entries["let"].entries(self.faults).items()}
+                rest = {key: value for key, value in entries.items() if key != "let"}
+                return self.binding(local).fill(replace(node, value=rest))
             case dict(entries):
                 return replace(node, value={key: self.fill(value) for key, value in entries.items()})
         return node

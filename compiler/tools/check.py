@@ -1,6 +1,7 @@
 """Checks a spec, and a checkpoint against it, without loading JAX or any weights."""
 
 import math
+from pathlib import Path
 
 from compiler.spec.parameters import parameter_shapes
 from compiler.weights.sources import resolve
@@ -12,9 +13,10 @@ def check(source: str, weights: str | None) -> str:
     parameters = sum(map(math.prod, parameter_shapes(spec).values()))
     layers = f"{len(spec.layers)} layer{'s' if len(spec.layers) > 1 else ''}"
     summary = f"{spec.name} is valid: {layers}, {parameters:,} parameters, a context of {spec.context:,} tokens."
-    # A folder or an id alone is checked as a spec: comparing its tensors could start a long download.
-    if files is None or weights is None:
+    if files is None:
         return summary
+    if weights is None and not Path(files.name).is_dir():
+        return f"{summary}\nIts tensors were not compared; `--weights {files.name}` downloads and compares them."
 
     from compiler.weights.binding import bind  # Imports NumPy, which a spec alone does without.
 

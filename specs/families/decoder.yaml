@@ -56,7 +56,8 @@ let:
     beta_slow: $(rope_config.beta_slow or null)
     truncate: $(rope_config.truncate)
     magnitude: $(rope_config.attention_factor or (1 if rope_factor <= 1 else yarn_mscale_ratio))
-  yarn_mscale_ratio: $((10 + rope_config.mscale * log(rope_factor)) / (10 + rope_config.mscale_all_dim * log(rope_factor))
+  yarn_mscale_ratio: $((10 + rope_config.mscale * log(rope_factor))
+    / (10 + rope_config.mscale_all_dim * log(rope_factor))
     if rope_config.mscale and rope_config.mscale_all_dim else null)
   longrope:
     short_factors: $(rope_config['short_factor'])

@@ -1,0 +1,184 @@
+import json
+import math
+import re
+from dataclasses import replace
+
+import pytest
+
+from compiler.errors import SpecError
+from compiler.spec import literal_spec, load_spec
+from compiler.spec.expressions import ExpressionError, evaluate
+from compiler.spec.ops import Rope, Scale
+from compiler.spec.tree import Sum
+from tests.reference import tiny
+
+LLAMA = {
+    "model_type": "llama",
+    "hidden_size": 32,
+    "vocab_size": 100,
+    "num_attention_heads": 8,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "max_position_embeddings": 4096,
+}
+
+
+@pytest.fixture
+def derive(tmp_path):
+    """Fills a family, and checks on the way that the literal form says the same."""
+
+    def derive_spec(config, family=None):
+        config_path, source = tmp_path / "config.json", family and tmp_path / "family.yaml"
+        config_path.write_text(config if isinstance(config, str) else json.dumps(config, indent=2))
+        if family:
+            source.write_text(family)
+        spec = load_spec(source, config_path)
+        (tmp_path / "literal.yaml").write_text(literal_spec(source, config_path))
+        assert load_spec(tmp_path / "literal.yaml") == spec
+        return spec
+
+    return derive_spec
+
+
+def op_at(spec, path):
+    return next(use.op for use in spec.uses() if use.path == path)
+
+
+@pytest.mark.parametrize(("name", "layers", "experts"), [("gpt-oss-20b", 24, 32), ("gpt-oss-120b", 36, 128)])
+@pytest.mark.parametrize("absent", [(), ("swiglu_limit", "layer_types", "rope_scaling", "rope_theta")])
+def test_the_gpt_oss_family_agrees_with_the_bundled_specs(derive, name, layers, experts, absent):
+    sizes = {"hidden": 2880, "width": 2880, "heads": 64, "kv_heads": 8, "vocab": 201088, "window": 128}
+    config = tiny.gpt_oss(layers=layers, experts=experts, **sizes).config
+    spec = derive({key: value for key, value in config.items() if key not in absent})
+    assert replace(spec, name=name) == load_spec(name)
+
+
+def test_null_takes_a_derived_default_and_text_config_is_read(derive):
+    spec = derive({"model_type": "wrapper", "text_config": LLAMA | {"head_dim": None, "num_key_value_heads": None}})
+    attention = op_at(spec, "layers.1.attention")
+    assert (attention.head_dim, attention.kv_heads) == (4, 8)
+
+
+@pytest.mark.parametrize("holder", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize("type_key", ["type", "rope_type"])
+@pytest.mark.parametrize(
+    ("kind", "given", "expected"),
+    [
+        ("linear", {"factor": 2}, {"factor": 2}),
+        ("llama3", {"factor": 8, "high_freq_factor": 3}, {"factor": 8, "original_context": 64, "high_freq_factor": 3}),
+        ("yarn", {"factor": 4}, {"factor": 4, "original_context": 64, "truncate": True}),
+        ("yarn", {"mscale": 2, "mscale_all_dim": 2}, {"factor": 64, "original_context": 64, "magnitude": 1}),
+        (
+            "longrope",
+            {"short_factor": [1, 2], "long_factor": [3, 4]},
+            {"short_factors": [1, 2], "long_factors": [3, 4], "original_context": 64, "magnitude": math.sqrt(2)},
+        ),
+    ],
+)
+def test_rope_scaling(derive, holder, type_key, kind, given, expected):
+    rope = {type_key: kind, "rope_theta": 777, "original_max_position_embeddings": 64} | given
+    assert op_at(derive(LLAMA | {holder: rope}), "layers.0.attention").rope == Rope(theta=777, **{kind: expected})
+
+
+def test_granite_multipliers(derive):
+    multipliers = {"embedding_multiplier": 12, "residual_multiplier": 0.25, "logits_scaling": 8}
+    spec = derive(LLAMA | multipliers | {"model_type": "granitemoe", "attention_multiplier": 0.125})
+    assert [use.op.by for use in spec.uses() if isinstance(use.op, Scale)] == [12, 0.25, 0.25, 0.25, 0.25, 0.125]
+    assert op_at(spec, "layers.0.attention").scale == 0.125
+
+
+@pytest.mark.parametrize("parallel", [True, False])
+def test_neox_wiring_and_partial_rotation(derive, parallel):
+    spec = derive(LLAMA | {"model_type": "gpt_neox", "use_parallel_residual": parallel, "rotary_pct": 0.5})
+    assert isinstance(spec.layers[0][0].body[0], Sum) == parallel
+    assert op_at(spec, "layers.0.attention").rope.dims == 2
+    assert op_at(spec, "layers.0.mlp").activation.kind == "gelu"
+
+
+def test_a_local_let_recomputes_shared_names(derive):
+    family = """
+extends: llama
+ops:
+  attention:
+    let: {rope_config: $(rope_parameters.inner)}
+  unused: {op: mlp, width: $absent}
+"""
+    spec = derive(LLAMA | {"rope_parameters": {"inner": {"rope_theta": 55}}}, family)
+    assert op_at(spec, "layers.0.attention").rope.theta == 55
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (LLAMA | {"model_type": "mamba"}, "no bundled family matches `model_type` 'mamba'"),
+        (LLAMA | {"rope_scaling": {"type": "dynamic"}}, "`rope_type` is 'dynamic', which is not supported"),
+        (LLAMA | {"quantization_config": {"quant_method": "awq"}}, "config.json:10:5: `quant_method` is 'awq'"),
+        (LLAMA | {"quantization_config": {"bits": 4}}, "`quant_method` is 'unnamed'"),
+        (LLAMA | {"hidden_act": "mish"}, "has no entry 'mish'; it holds silu"),
+        (LLAMA | {"hidden_size": "32"}, "`hidden_size` must be a number, not '32'"),
+        (LLAMA | {"num_hidden_layers": 10**9}, "from 1 to 4,096"),
+        (LLAMA | {"num_key_value_heads": 3}, "`kv_heads` (3) must divide `heads` (8)"),
+        ({key: value for key, value in LLAMA.items() if key != "vocab_size"}, "the config has no `vocab_size`"),
+        ('{"a": 1,\n "b": }', "config.json:2:7: not valid JSON"),
+        ('{"a": 1, "a": 2}', "`a` is set twice"),
+    ],
+)
+def test_configs_that_cannot_be_honoured_are_refused(derive, config, message):
+    with pytest.raises(SpecError, match=re.escape(message)):
+        derive(config)
+
+
+DOUBLING = "extends: llama\nhidden: $a40\nlet:\n  a0: 1\n" + "".join(f"  a{i + 1}: [$a{i}, $a{i}]\n" for i in range(40))
+
+
+@pytest.mark.parametrize(
+    ("family", "message"),
+    [
+        ("match: {model_type: other}\nextends: llama", "does not match `model_type` 'llama'"),
+        ("extends: lama", "did you mean `llama`?"),
+        ("extends: family.yaml", "extends itself"),
+        ("extends: llama\nlet: {a: $b, b: $a}\nhidden: $a", "`a` depends on itself: a -> b -> a"),
+        ("extends: llama\noutput: [final_nrm, {op: lm_head}]", "did you mean `final_norm`?"),
+        pytest.param(DOUBLING, "expressions pass the limit", id="doubling"),
+    ],
+)
+def test_faulty_families(derive, family, message):
+    with pytest.raises(SpecError, match=re.escape(message)):
+        derive(LLAMA, family)
+
+
+NAMES = {"n": 6, "items": [1, 3], "table": {"key": 5}, "nothing": None}
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("n", 6),
+        ("(-n // 4 + 2 ** 3 % 5)", 1),
+        ("('a' if 3 in items and not 1 < n < 4 else 'b')", "a"),
+        ("(items[-1] * table['key'] / len(items))", 7.5),
+        ("(table.absent or nothing.key or max(1, sqrt(4)))", 2),
+        ("(nothing is null or undefined)", True),
+        ("(table.__class__)", None),
+    ],
+)
+def test_expressions(text, value):
+    assert evaluate(text, NAMES.__getitem__) == value
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("(open('file'))", "not allowed"),
+        ("([x for x in items])", "not allowed"),
+        ("(items * 10)", "must be a number"),
+        ("(9 ** 9 ** 9)", "cannot be computed"),
+        ("(n / 0)", "cannot be computed"),
+        ("(items[2])", "has no entry 2"),
+        ("(n +)", "not a valid expression"),
+        ("n + 1", "write `$name` or `$(expression)`"),
+    ],
+)
+def test_faulty_expressions(text, message):
+    with pytest.raises(ExpressionError, match=re.escape(message)):
+        evaluate(text, NAMES.__getitem__)
