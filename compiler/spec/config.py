@@ -37,7 +37,8 @@ def read_config(path: Path) -> Config:
     try:
         values = json.loads(text, object_pairs_hook=unique)
     except json.JSONDecodeError as error:
-        raise SpecError(_place(path, text, error.pos).describe(f"not valid JSON: {error.msg}")) from None
+        message = f"not valid JSON: {error.msg}; JSON takes one object, with no comments or trailing commas"
+        raise SpecError(_place(path, text, error.pos).describe(message)) from None
     except (RecursionError, ValueError):
         raise SpecError(f"{path}: nested too deeply or holds an enormous number; is this the right file?") from None
     if not isinstance(values, dict):

@@ -19,6 +19,11 @@ MAX_NODES = 100_000
 INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,40}$")
 REAL = re.compile(r"[-+]?([0-9][0-9_]*(\.[0-9_]*)?|\.[0-9][0-9_]*)([eE][-+]?[0-9]+)?$")
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+_STRAYS = {
+    "\t": "indent with spaces, not tabs",
+    "\N{NO-BREAK SPACE}": "replace the no-break space with an ordinary one",
+    "```": "remove the Markdown fence",
+}
 _LOADER = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
 
 
@@ -106,13 +111,15 @@ class _Composer:
             ]
         except yaml.MarkedYAMLError as error:
             place = self._place(error.problem_mark)
-            remedy = "indent with spaces, not tabs" if "\t" in place.source_line else "check indentation and brackets"
+            nearby = "".join(self._lines[max(0, place.line - 2) : place.line])  # The parser may notice a line late.
+            remedies = (remedy for text, remedy in _STRAYS.items() if text in nearby)
+            remedy = next(remedies, "check indentation and brackets")
             raise self._faults.fatal(place, f"not valid YAML: {error.problem}; {remedy}") from None
         except yaml.YAMLError:
             raise SpecError(f"{self._path}: holds control characters; is this the right file?") from None
         roots = [root for root in roots if root.value is not None]
         if not roots:
-            raise SpecError(f"{self._path}: the file is empty; `specjit import gpt-oss-20b` prints an example")
+            raise SpecError(f"{self._path}: the file is empty; `specjit import` prints a spec to start from")
         if len(roots) > 1:
             raise self._faults.fatal(roots[1].place, "a second document starts here; keep one in each file")
         return roots[0]

@@ -61,7 +61,7 @@ class Faults:
 def suggest(word: object, known: Iterable[str]) -> str:
     """The remedy for an unknown word: the nearest known one, else all of them."""
     choices = sorted(known)
-    if nearest := difflib.get_close_matches(str(word)[:100], choices, n=1):
+    if nearest := difflib.get_close_matches(str(word)[:100].lower(), choices, n=1):
         return f"did you mean `{nearest[0]}`?"
     return f"choose from {', '.join(f'`{choice}`' for choice in choices[:40])}" if choices else "none is defined"
 

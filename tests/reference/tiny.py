@@ -50,7 +50,7 @@ def gpt_oss(
     clamp: float = 7.0,
     dense: bool = False,
 ) -> Checkpoint:
-    """At any size, about a tenth of the experts' activations pass a clamp of 7. `dense` expands the same weights."""
+    """The experts' activations often pass a clamp of 7, at any size. `dense` expands the same weights."""
     head_dim = 64
     config = {
         "architectures": ["GptOssForCausalLM"],

@@ -143,6 +143,7 @@ ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n
         ("{op: lm_head}", "residual: {op: lm_head}", "`output` needs an `{op: lm_head}`"),
         ("output: [norm", "output: [attention", "`attention` belongs in a layer"),
         ("count: 3", "count: 1000000", "`count` must be less than or equal to 4096"),
+        ("hidden: 64", "hidden:\N{NO-BREAK SPACE}64", "replace the no-break space"),
         ("  norm:", "\tnorm:", "indent with spaces"),
         ("64", "!!python/object/apply:os.getcwd []", "tags are not supported"),
         ("64", "&a [*a]", "`*a` must come after the whole of `&a`"),
