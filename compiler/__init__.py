@@ -1,1 +1,59 @@
-"""specjit compiles a YAML model spec into a jitted JAX program."""
+"""specjit compiles a YAML model spec into a jitted JAX program. Only the names below are public."""
+
+import importlib
+import sys
+import types
+from typing import TYPE_CHECKING, Any
+
+from compiler.errors import CapabilityError, CheckpointError, Error, RequestError, SpecError
+
+if TYPE_CHECKING:
+    from compiler.api import compile, lower
+    from compiler.lower.program import Program
+    from compiler.runtime.model import Model
+    from compiler.runtime.request import Completion, Piece, Sampling
+
+__all__ = [
+    "CapabilityError",
+    "CheckpointError",
+    "Completion",
+    "Error",
+    "Model",
+    "Piece",
+    "Program",
+    "RequestError",
+    "Sampling",
+    "SpecError",
+    "compile",
+    "lower",
+]
+
+_HOMES = {
+    "compile": "api",
+    "lower": "api",
+    "Program": "lower.program",
+    "Model": "runtime.model",
+    "Completion": "runtime.request",
+    "Piece": "runtime.request",
+    "Sampling": "runtime.request",
+}
+
+
+class _Package(types.ModuleType):
+    """Imports each name at its first use, so that checking a spec does not wait for JAX."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Importing the subpackage `lower` must not hide the function of that name.
+        if not (name in _HOMES and isinstance(value, types.ModuleType)):
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return __all__
+
+
+sys.modules[__name__].__class__ = _Package

@@ -1,0 +1,183 @@
+"""The `specjit` command. Each subcommand imports what it needs, so that the quick ones never load JAX."""
+
+import json
+import sys
+import warnings
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import compiler
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+app = typer.Typer(
+    help="Compile a YAML model spec into a jitted JAX program, and run it.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+
+def _sampling(text: str) -> Any:
+    return Option(help=text, rich_help_panel="Sampling")
+
+
+def _compiling(text: str) -> Any:
+    return Option(help=text, rich_help_panel="Compiling")
+
+
+Source = Annotated[str, Argument(help="A bundled spec, a spec file, a checkpoint folder or a Hugging Face id.")]
+Weights = Annotated[str | None, Option(help='A checkpoint folder, a Hugging Face id or "random".')]
+MaxTokens = Annotated[int, _sampling("The longest reply.")]
+Temperature = Annotated[float, _sampling("0 always takes the likeliest token.")]
+TopK = Annotated[int | None, _sampling("Sample among this many tokens.")]
+TopP = Annotated[float, _sampling("Sample among the likeliest tokens that make up this probability.")]
+MinP = Annotated[float, _sampling("Drop tokens less likely than this share of the likeliest.")]
+Penalty = Annotated[float, _sampling("Above 1, discourages tokens that have occurred.")]
+Seed = Annotated[int | None, _sampling("Makes sampling repeatable.")]
+Stop = Annotated[list[str] | None, _sampling("End the reply before this text. Repeatable.")]
+IgnoreEos = Annotated[bool, Option("--ignore-eos", help="Go on past the end of text.", rich_help_panel="Sampling")]
+Dtype = Annotated[str | None, _compiling("float32, bfloat16 or float16.")]
+KvDtype = Annotated[str | None, _compiling("One of those, or float8_e4m3fn.")]
+Context = Annotated[int | None, _compiling("The most tokens in a sequence.")]
+KvPages = Annotated[int | None, _compiling("The size of the KV pool.")]
+Kernels = Annotated[str, _compiling("auto, pallas or xla.")]
+
+
+@app.command()
+def generate(
+    command: typer.Context,
+    spec: Source,
+    prompts: Annotated[list[str] | None, Argument(help="Default: standard input.")] = None,
+    weights: Weights = None,
+    ids: Annotated[bool, Option("--ids", help='Read and write token ids, as in "1 2 3", instead of text.')] = False,
+    max_tokens: MaxTokens = 256,
+    temperature: Temperature = 1.0,
+    top_k: TopK = None,
+    top_p: TopP = 1.0,
+    min_p: MinP = 0.0,
+    repetition_penalty: Penalty = 1.0,
+    seed: Seed = None,
+    stop: Stop = None,
+    ignore_eos: IgnoreEos = False,
+    dtype: Dtype = None,
+    kv_dtype: KvDtype = None,
+    context: Context = None,
+    kv_pages: KvPages = None,
+    kernels: Kernels = "auto",
+) -> None:
+    """Continue prompts. One is streamed; several run as a batch, and print a JSON line each."""
+    texts = prompts or [sys.stdin.read()]
+    given = [_parse_ids(text) for text in texts] if ids else texts
+    model, sampling = _load(command.params)
+    if len(given) > 1:
+        for prompt, done in zip(given, model.generate(given, sampling), strict=True):
+            reply = {"tokens": done.tokens} if ids else {"text": done.text}
+            print(json.dumps({"prompt": prompt, **reply, "finish_reason": done.finish_reason}, ensure_ascii=False))
+    elif ids:
+        print(*model.generate(given, sampling)[0].tokens)
+    else:
+        _show(model.stream(given[0], sampling))
+
+
+@app.command()
+def chat(
+    command: typer.Context,
+    spec: Source,
+    message: Annotated[str | None, Argument(help="Default: a conversation, one message a line.")] = None,
+    weights: Weights = None,
+    system: Annotated[str | None, Option(help="The system message.")] = None,
+    template_arg: Annotated[list[str] | None, Option(help="NAME=VALUE, for the chat template. Repeatable.")] = None,
+    max_tokens: MaxTokens = 1024,
+    temperature: Temperature = 1.0,
+    top_k: TopK = None,
+    top_p: TopP = 1.0,
+    min_p: MinP = 0.0,
+    repetition_penalty: Penalty = 1.0,
+    seed: Seed = None,
+    stop: Stop = None,
+    dtype: Dtype = None,
+    kv_dtype: KvDtype = None,
+    context: Context = None,
+    kv_pages: KvPages = None,
+    kernels: Kernels = "auto",
+) -> None:
+    """Talk to a model through its own chat template. Its reasoning goes to standard error."""
+    arguments = dict(map(_parse_assignment, template_arg or ()))
+    model, sampling = _load(command.params)
+    messages = [{"role": "system", "content": system}] if system else []
+    for line in _typed_lines() if message is None else [message]:
+        messages.append({"role": "user", "content": line})
+        messages.append({"role": "assistant", "content": _show(model.stream(messages, sampling, **arguments))})
+
+
+@app.command()
+def check(spec: Source, weights: Weights = None) -> None:
+    """Report every fault of a spec, and of a checkpoint against it."""
+    from compiler.tools.check import check
+
+    print(check(spec, weights))
+
+
+@app.command("import")
+def import_(spec: Source, weights: Weights = None) -> None:
+    """Print the literal spec of a checkpoint or a config.json, ready to edit."""
+    from compiler.weights.sources import literal
+
+    print(literal(spec, weights), end="")
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    try:
+        app(prog_name="specjit")
+    except compiler.Error as error:
+        sys.exit(f"error: {error}")
+
+
+def _load(given: dict[str, Any]) -> "tuple[compiler.Model, compiler.Sampling]":
+    from compiler.lower.options import Requested
+
+    sampling = compiler.Sampling(**{name: given[name] for name in compiler.Sampling.__annotations__ if name in given})
+    options = {name: given[name] for name in Requested.__annotations__ if name in given}
+    return compiler.compile(given["spec"], given["weights"], **options), sampling
+
+
+def _show(pieces: "Iterator[compiler.Piece]") -> str:
+    text = ""
+    for piece in pieces:
+        print(piece.reasoning, end="", file=sys.stderr, flush=True)
+        print(piece.text, end="", flush=True)
+        text += piece.text
+    print()
+    return text
+
+
+def _typed_lines() -> "Iterator[str]":
+    while True:
+        try:
+            line = input("> " if sys.stdin.isatty() else "")
+        except EOFError:
+            return
+        if line.strip():
+            yield line
+
+
+def _parse_ids(text: str) -> list[int]:
+    try:
+        return [int(word) for word in text.strip().strip("[]").replace(",", " ").split()]
+    except ValueError:
+        raise compiler.RequestError(f'with --ids a prompt is token ids such as "1 2 3", not {text!r}') from None
+
+
+def _parse_assignment(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise compiler.RequestError(f"--template-arg takes NAME=VALUE, such as reasoning_effort=low, not {text!r}")
+    try:
+        return name, json.loads(value)
+    except json.JSONDecodeError:
+        return name, value

@@ -1,0 +1,1 @@
+"""The typed graph that a spec becomes, and the passes that rewrite it."""

@@ -1,0 +1,209 @@
+"""The graph: blocks of typed nodes, each of which remembers the spec path that it came from.
+
+Nothing in a block says which layer it is, so equal layers are equal blocks, and are rewritten and traced once.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Literal
+
+from compiler.spec.ops import Rope, Router
+from pallas_kernels.attention import Scores
+from pallas_kernels.hopper import Backend
+from pallas_kernels.matmul import Activation
+
+BLOCK_INPUT = "x"
+
+type Precision = Literal["model", "float32"]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A parameter of the spec. Its path is relative to the block, unless it starts with a slash."""
+
+    path: str | None
+    """None stands for zeros, which fill the place of an absent bias."""
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Weight:
+    """How one array of the program is made from parameters. Several sources are joined along their outputs."""
+
+    sources: tuple[Source, ...]
+    storage: Precision | Literal["mxfp4"] = "model"
+    offset: float = 0.0
+    experts: bool = False
+    """It has a leading axis of experts, and is padded to the matmul kernel's alignment."""
+    interleaved: bool = False
+    """Its two sources alternate as gate and up, instead of following each other."""
+
+    def within(self, block: str) -> "Weight":
+        def absolute(path: str | None) -> str | None:
+            return path and (path[1:] if path.startswith("/") else f"{block}.{path}")
+
+        return replace(self, sources=tuple(Source(absolute(source.path), source.shape) for source in self.sources))
+
+    @property
+    def name(self) -> str:
+        return "+".join(source.path or "0" for source in self.sources)
+
+
+@dataclass(frozen=True)
+class Embed:
+    by: Literal["token", "position"]
+
+
+@dataclass(frozen=True)
+class Add:
+    pass
+
+
+@dataclass(frozen=True)
+class Scale:
+    by: float
+
+
+@dataclass(frozen=True)
+class SoftCap:
+    at: float
+
+
+@dataclass(frozen=True)
+class Clamp:
+    at: float
+
+
+@dataclass(frozen=True)
+class Slice:
+    start: int
+
+
+@dataclass(frozen=True)
+class Normalize:
+    size: int
+    """Each run of this many features is normalised on its own."""
+    eps: float
+    centered: bool
+
+
+@dataclass(frozen=True)
+class Linear:
+    activation: Activation | None = None
+
+
+@dataclass(frozen=True)
+class Activate:
+    activation: Activation
+
+
+@dataclass(frozen=True)
+class Rotate:
+    rope: Rope
+    head_dim: int
+
+
+@dataclass(frozen=True)
+class Cache:
+    """The shape of one attention's KV arrays."""
+
+    heads: int
+    key_dim: int
+    value_dim: int
+    window: int | None
+
+
+@dataclass(frozen=True)
+class Store:
+    """Writes keys and values to the cache of its spec path. `Attend` takes its result, and so runs after it."""
+
+    cache: Cache
+
+
+@dataclass(frozen=True)
+class Attend:
+    cache: Cache
+    heads: int
+    scores: Scores
+
+
+@dataclass(frozen=True)
+class Route:
+    """Turns logits into each token's choice of experts, and their weights."""
+
+    router: Router
+
+
+@dataclass(frozen=True)
+class Experts:
+    activation: Activation
+
+
+@dataclass(frozen=True)
+class KeepSampled:
+    """Drops the tokens whose logits nobody asked for."""
+
+
+type Op = (
+    Embed | Add | Scale | SoftCap | Clamp | Slice | Normalize | Linear | Activate
+    | Rotate | Store | Attend | Route | Experts | KeepSampled
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Node:
+    """Its value has `width` features for each token, in `precision`."""
+
+    name: str
+    """Unique in the block: the op's name in the spec, then its part, as in `attention/q`."""
+    op: Op
+    inputs: tuple[str, ...]
+    width: int
+    precision: Precision = "model"
+    weights: tuple[tuple[str, Weight], ...] = ()
+    backend: Backend = Backend.XLA
+    obstacle: str | None = None
+    """Why a node that has a kernel did not get it."""
+
+    @property
+    def owner(self) -> str:
+        """The last part of its spec path."""
+        return self.name.partition("/")[0]
+
+
+type Block = tuple[Node, ...]
+"""Nodes in the order of execution. The last is the result."""
+
+
+@dataclass(frozen=True)
+class Graph:
+    blocks: tuple[tuple[str, Block], ...]
+    """By spec path: `input`, `layers.0` and so on, then `output`. Each takes the result of the one before."""
+
+    def nodes(self) -> Iterator[tuple[str, Node]]:
+        """Every node, with its full spec path."""
+        return ((f"{path}.{node.owner}", node) for path, block in self.blocks for node in block)
+
+    def weights(self) -> dict[str, Weight]:
+        placed = (weight.within(path) for path, block in self.blocks for node in block for _, weight in node.weights)
+        return {weight.name: weight for weight in placed}
+
+    def map_blocks(self, rewrite: Callable[[Block], Block]) -> "Graph":
+        once = cache(rewrite)
+        return Graph(tuple((path, once(block)) for path, block in self.blocks))
+
+    def __str__(self) -> str:
+        paths: dict[Block, list[str]] = {}
+        for path, block in self.blocks:
+            paths.setdefault(block, []).append(path)
+        return "\n".join(
+            f"{', '.join(names)}:\n" + "".join(f"  {_describe(node)}\n" for node in block)
+            for block, names in paths.items()
+        )
+
+
+def _describe(node: Node) -> str:
+    operands = ", ".join([*node.inputs, *(f"<{weight.name}>" for _, weight in node.weights)])
+    kernel = f"  # XLA: {node.obstacle}" if node.obstacle else "" if node.backend is Backend.XLA else "  # Pallas"
+    return f"{node.name}: {node.precision}[{node.width}] = {type(node.op).__name__}({operands}){kernel}"

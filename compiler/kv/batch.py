@@ -1,0 +1,92 @@
+"""A step's work as arrays, and the addresses that the device works out from them."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from compiler.kv.plan import CachePlan
+from compiler.kv.rows import Bucket, PageMapping, Row
+
+_NO_TABLE = np.iinfo(np.int32).max
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Batch:
+    tokens: jax.Array | np.ndarray
+    """The rows' tokens, end to end."""
+    rows: jax.Array | np.ndarray
+    """`[6, rows]`: first token, token count, start, sequence, origin and shared tokens."""
+    mappings: jax.Array | np.ndarray
+    bucket: Bucket = field(metadata={"static": True})
+
+    @property
+    def sequences(self) -> jax.Array | np.ndarray:
+        return self.rows[3]
+
+
+def mapping_room(bucket: Bucket, plan: CachePlan) -> int:
+    """As many table entries as the bucket's own tokens can need."""
+    return len(plan.pages) * (bucket.rows + bucket.tokens // plan.page_size)
+
+
+def make_batch(rows: Sequence[Row], mappings: Sequence[PageMapping], bucket: Bucket, plan: CachePlan) -> Batch:
+    tokens, fields = np.zeros(bucket.tokens, np.int32), np.zeros((6, bucket.rows), np.int32)
+    if rows:
+        sequences, starts, chunks, origins, shared = zip(*rows, strict=True)
+        counts = list(map(len, chunks))
+        firsts = list(itertools.accumulate(counts, initial=0))
+        tokens[: firsts.pop()] = list(itertools.chain.from_iterable(chunks))
+        fields[:, : len(rows)] = firsts, counts, starts, sequences, origins, shared
+    return Batch(tokens, fields, pad_mappings(mappings, mapping_room(bucket, plan)), bucket)
+
+
+def pad_mappings(mappings: Sequence[PageMapping], room: int) -> np.ndarray:
+    padded = np.full((room, 3), _NO_TABLE, np.int32)
+    if mappings:
+        padded[: len(mappings)] = mappings
+    return padded
+
+
+class Addresses(NamedTuple):
+    """Where a step's tokens stand. The tuples have an entry for each cache group."""
+
+    positions: jax.Array
+    live: jax.Array
+    """False for padding."""
+    sampled: jax.Array
+    """The tokens whose logits the step returns."""
+    rows: tuple[jax.Array, ...]
+    """As paged attention takes them."""
+    slots: tuple[jax.Array, ...]
+    """As the KV write takes them."""
+
+
+def owners(batch: Batch) -> tuple[jax.Array, jax.Array]:
+    """Each token's row, and whether it has one."""
+    first, count = jnp.asarray(batch.rows[:2])
+    token = jnp.arange(batch.bucket.tokens)
+    owned = (token[:, None] >= first) & (token[:, None] < first + count)
+    row = jnp.where(owned, jnp.arange(batch.bucket.rows), -1).max(1)
+    return jnp.maximum(row, 0), row >= 0
+
+
+def locate(batch: Batch, tables: jax.Array, plan: CachePlan) -> Addresses:
+    first, count, start, sequence, origin, shared = jnp.asarray(batch.rows)
+    token, (row, live) = jnp.arange(batch.bucket.tokens), owners(batch)
+    positions = jnp.where(live, (start - first)[row] + token, 0)
+    rows, slots = [], []
+    for group in range(len(plan.pages)):
+        # A ring counts positions from its origin, so the kernel never looks for the history that a replay lacks.
+        skipped, written = (origin, live) if group else (jnp.zeros_like(origin), live & (positions >= shared[row]))
+        table = plan.table(group, 0) + sequence
+        rows.append(jnp.stack([first, count, jnp.where(count > 0, start + count - skipped, 0), table], axis=1))
+        entry, offset = jnp.divmod(positions - skipped[row], plan.page_size)
+        slots.append(jnp.where(written, tables[table[row], entry] * plan.page_size + offset, -1))
+    sampled = token if batch.bucket.every_logit else jnp.maximum(first + count - 1, 0)
+    return Addresses(positions, live, sampled, tuple(rows), tuple(slots))

@@ -1,0 +1,54 @@
+"""Divides device memory among the cache's groups."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from compiler.errors import CapabilityError
+from compiler.graph.ir import Cache
+from compiler.kv.plan import CHECKPOINTS_PER_SEQUENCE, CachePlan, pages_for, ring_pages, ring_windows
+
+_CHECKPOINT_SHARE = 0.05
+_MOST_PAGES = 2**22
+
+
+def plan_cache(
+    caches: Sequence[Cache],
+    *,
+    itemsize: int,
+    budget: int,
+    page_size: int,
+    context: int,
+    sequences: int,
+    step_tokens: int,
+    kv_pages: int | None,
+    checkpoints: bool,
+) -> CachePlan:
+    """Rings get all that they can ever need. Unless `kv_pages` is given, the shared pool gets the rest of `budget`."""
+    windows = ring_windows((cache.window for cache in caches), context)
+    delays = [cache.window - 1 for cache in caches if cache.window and cache.window in windows]
+    plan = CachePlan(page_size, context, sequences, (), windows, replay=1 + sum(delays) if delays else 0)
+    page_bytes = [0] * (1 + len(windows))
+    for cache in caches:
+        page_bytes[plan.group_of(cache.window)] += (
+            page_size * cache.heads * (cache.key_dim + cache.value_dim) * itemsize
+        )
+
+    def bytes_of(ring_groups: list[int]) -> int:
+        return sum(pages * size for pages, size in zip(ring_groups, page_bytes[1:], strict=True))
+
+    rings = [ring_pages(window, page_size) for window in windows]
+    affordable = int(max(budget, 0) * _CHECKPOINT_SHARE) // max(bytes_of(rings), 1)
+    saved = min(CHECKPOINTS_PER_SEQUENCE * sequences, max(affordable, CHECKPOINTS_PER_SEQUENCE)) * checkpoints
+    # During a step, a row holds the pages of its chunk beside those of its ring.
+    pools = [sequences * (ring + 1) + step_tokens // page_size + saved * (ring - 1) for ring in rings]
+    if kv_pages is None:
+        left = budget - bytes_of(pools) - 4 * len(page_bytes) * sequences * plan.table_width
+        wanted = min(_MOST_PAGES, (sequences + checkpoints) * pages_for(context, page_size))
+        kv_pages = min(wanted, left // max(page_bytes[0], 1))
+        if kv_pages < 1:
+            raise CapabilityError(
+                f"the KV cache needs {(budget - left + page_bytes[0]) / 1e9:.2f} GB for {sequences} sequences, but "
+                f"{max(budget, 0) / 1e9:.2f} GB is free beside the weights; lower max_sequences or step_tokens, "
+                "or free device memory"
+            )
+    return replace(plan, pages=(kv_pages, *pools))

@@ -1,0 +1,36 @@
+"""The bounded set of step shapes."""
+
+from collections.abc import Iterator
+
+from compiler.kv.rows import Bucket
+
+_FEW_ROWS = 8
+_MOST_SCORED_TOKENS = 128  # Their logits can take a megabyte each.
+
+
+class Buckets:
+    """Sizes grow by fours, with one more at half the largest. Padding reaches neither attention nor the experts."""
+
+    def __init__(self, sequences: int, step_tokens: int) -> None:
+        shapes = {Bucket(rows, rows, decode=True) for rows in (1, *_sizes(_FEW_ROWS, sequences))}
+        few = min(_FEW_ROWS, sequences)
+        shapes |= {Bucket(few, tokens, decode=False) for tokens in _sizes(64, step_tokens, halve=False)}
+        shapes |= {Bucket(sequences, tokens, decode=False) for tokens in _sizes(max(64, 2 * sequences), step_tokens)}
+        self.sampling = sorted(shapes, key=lambda bucket: (bucket.tokens, not bucket.decode, bucket.rows))
+        self.scoring = Bucket(1, min(step_tokens, _MOST_SCORED_TOKENS), decode=False, every_logit=True)
+
+    def __iter__(self) -> Iterator[Bucket]:
+        return iter((*self.sampling, self.scoring))
+
+    def smallest(self, rows: int, tokens: int) -> Bucket:
+        """The cheapest bucket for a step in which every row has a token."""
+        fitting = (bucket for bucket in self.sampling if bucket.rows >= rows and bucket.tokens >= tokens)
+        return next(bucket for bucket in fitting if bucket.decode == (tokens == rows))
+
+
+def _sizes(size: int, largest: int, *, halve: bool = True) -> set[int]:
+    sizes = {largest, largest // 2} if halve and largest // 2 > size else {largest}
+    while size < largest:
+        sizes.add(size)
+        size *= 4
+    return sizes

@@ -1,0 +1,100 @@
+"""The options of `compile` and `lower`: their checks, and the defaults that fit a device."""
+
+import numbers
+import os
+from dataclasses import dataclass
+from typing import Literal, TypedDict, Unpack
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from compiler.errors import CapabilityError
+from compiler.spec.tree import Spec
+
+type Kernels = Literal["auto", "pallas", "xla"]
+
+_DTYPES = ("float32", "bfloat16", "float16")
+_CPU_CACHE_BYTES = 2**30
+
+
+class Requested(TypedDict, total=False):
+    dtype: DTypeLike | None
+    kv_dtype: DTypeLike | None
+    context: int | None
+    max_sequences: int | None
+    step_tokens: int | None
+    page_size: int | None
+    kv_pages: int | None
+    prefix_cache: bool
+    kernels: Kernels
+
+
+@dataclass(frozen=True)
+class Options:
+    dtype: jnp.dtype
+    kv_dtype: jnp.dtype
+    context: int
+    max_sequences: int
+    step_tokens: int
+    page_size: int
+    kv_pages: int | None
+    prefix_cache: bool
+    kernels: Kernels
+
+
+def resolve_options(spec: Spec, device: jax.Device, **given: Unpack[Requested]) -> Options:
+    if unknown := given.keys() - Requested.__optional_keys__:
+        raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(Requested.__annotations__)}")
+    kernels, prefix_cache = given.get("kernels", "auto"), given.get("prefix_cache", True)
+    if kernels not in ("auto", "pallas", "xla"):
+        raise CapabilityError(f"kernels={kernels!r} is unknown; use 'auto', 'pallas' or 'xla'")
+    if not isinstance(prefix_cache, bool):
+        raise CapabilityError(f"prefix_cache={prefix_cache!r} must be True or False")
+    for_gpu = device.platform != "cpu" or kernels == "pallas"
+
+    def count(name: str, default: int) -> int:
+        value = given.get(name)
+        if value is None:
+            return default
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 0 < int(value) < 2**31:
+            raise CapabilityError(f"{name}={value!r} must be a positive integer below 2**31")
+        return int(value)
+
+    dtype = _dtype("dtype", given.get("dtype") or ("bfloat16" if for_gpu else "float32"), _DTYPES)
+    context = count("context", spec.context)
+    if context > spec.context:
+        raise CapabilityError(f"context={context} exceeds the spec's {spec.context}; lower it, or raise the spec's")
+    step_tokens = count("step_tokens", 4096 if for_gpu else 256)
+    return Options(
+        dtype=dtype,
+        kv_dtype=_dtype("kv_dtype", given.get("kv_dtype") or dtype, (*_DTYPES, "float8_e4m3fn")),
+        context=context,
+        max_sequences=min(count("max_sequences", 512 if for_gpu else 32), step_tokens),
+        step_tokens=step_tokens,
+        page_size=count("page_size", 16),
+        kv_pages=count("kv_pages", 0) or None,
+        prefix_cache=prefix_cache,
+        kernels=kernels,
+    )
+
+
+def default_device() -> jax.Device:
+    chosen = jax.config.jax_default_device
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def cache_budget(device: jax.Device, reserved: int) -> int:
+    """The bytes that the KV cache may take by default, once `reserved` more are in use."""
+    if stats := device.memory_stats():
+        return int(0.95 * (stats["bytes_limit"] - stats["bytes_in_use"] - reserved))
+    if hasattr(os, "sysconf"):  # A CPU shares its memory with everything else on the machine.
+        return min(_CPU_CACHE_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 8)
+    return _CPU_CACHE_BYTES
+
+
+def _dtype(name: str, value: DTypeLike, allowed: tuple[str, ...]) -> jnp.dtype:
+    spelled = value if isinstance(value, str) else getattr(value, "name", getattr(value, "__name__", None))
+    if spelled not in allowed:
+        raise CapabilityError(f"{name}={value!r} is not supported; use one of {', '.join(allowed)}")
+    return jnp.dtype(spelled)

@@ -1,0 +1,95 @@
+"""The compiled form of a spec: a graph, the shapes of its state, and one pure step function."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import jax
+
+from compiler.graph import ir
+from compiler.graph.build import build_graph
+from compiler.graph.passes import PASSES
+from compiler.kv.arrays import KV, empty_kv
+from compiler.kv.batch import Batch
+from compiler.kv.manual import manual_batch
+from compiler.kv.sizing import plan_cache
+from compiler.lower.choose import choose_kernels
+from compiler.lower.emit import run_graph
+from compiler.lower.options import Options, cache_budget
+from compiler.spec.ops import Format
+from compiler.spec.tree import Spec
+from compiler.weights.recipes import abstract_weight
+from pallas_kernels.hopper import Backend, is_hopper
+
+type Weights = dict[str, jax.Array]
+
+
+class Program:
+    """Made by `compiler.lower` and `compiler.compile`. The layouts of weights, KV and batches are private."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        options: Options,
+        device: jax.Device,
+        formats: Mapping[str, Format],
+        backend: Backend | None = None,
+    ) -> None:
+        self.spec, self.options = spec, options
+        graph = build_graph(spec, formats)
+        for rewrite in PASSES.values():
+            graph = rewrite(graph)
+        wants_kernels = options.kernels == "pallas" or (options.kernels == "auto" and is_hopper(device))
+        self.graph = choose_kernels(graph, options, backend or (Backend.HOPPER if wants_kernels else Backend.XLA))
+        self.abstract_weights = {
+            name: abstract_weight(weight, options.dtype) for name, weight in self.graph.weights().items()
+        }
+        self._caches = {path: node.op.cache for path, node in self.graph.nodes() if isinstance(node.op, ir.Attend)}
+        self.cache_plan = plan_cache(
+            list(self._caches.values()),
+            itemsize=options.kv_dtype.itemsize,
+            budget=cache_budget(device, size_in_bytes(self.abstract_weights) + self._workspace_bytes()),
+            page_size=options.page_size,
+            context=options.context,
+            sequences=options.max_sequences,
+            step_tokens=options.step_tokens,
+            kv_pages=options.kv_pages,
+            checkpoints=options.prefix_cache,
+        )
+
+    @cached_property
+    def abstract_kv(self) -> KV:
+        return jax.eval_shape(self.new_kv)
+
+    def new_kv(self) -> KV:
+        """An empty cache."""
+        return empty_kv(self._caches, self.cache_plan, self.options.kv_dtype)
+
+    def batch(self, tokens: Sequence[Sequence[int]], starts: Sequence[int] | None = None) -> Batch:
+        """One step's input: a list of token ids for each sequence, which already has `starts[i]` tokens cached.
+
+        The pool is divided evenly among the rows, so keep their number the same from step to step. A row may be empty.
+        """
+        return manual_batch(tokens, starts, self.cache_plan, self.spec.vocab)
+
+    def step(self, weights: Weights, kv: KV, batch: Batch) -> tuple[jax.Array, KV]:
+        """Float32 logits `[rows, vocab]` for each row's last token, and the new cache. Jit it, and donate `kv`."""
+        return run_graph(
+            self.graph,
+            weights,
+            kv,
+            batch,
+            plan=self.cache_plan,
+            dtype=self.options.dtype,
+            spec_context=self.spec.context,
+        )
+
+    def _workspace_bytes(self) -> int:
+        """A generous bound on what steps need beside weights and KV: activations, and a few copies of the logits."""
+        routes = max((node.width for _, node in self.graph.nodes() if isinstance(node.op, ir.Route)), default=0)
+        widest = max(node.width for path, node in self.graph.nodes() if not path.startswith("output."))
+        activations = self.options.step_tokens * (6 * widest + 3 * routes * self.spec.hidden)
+        return 4 * (activations + 6 * max(self.options.max_sequences, 128) * self.spec.vocab)
+
+
+def size_in_bytes(tree: object) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -1,0 +1,1 @@
+"""Serves requests: page accounting, prefix reuse, scheduling, sampling and text."""

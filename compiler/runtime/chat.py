@@ -1,0 +1,64 @@
+"""Renders messages with a checkpoint's own Jinja template, in a sandbox."""
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+import jinja2.ext
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+
+from compiler.errors import CheckpointError, RequestError
+from compiler.runtime.vocabulary import Vocabulary
+
+type Messages = Sequence[Mapping[str, Any]]
+
+
+def render_chat(vocabulary: Vocabulary, messages: Messages, arguments: Mapping[str, Any]) -> list[int]:
+    vocabulary.require_tokenizer("chat")
+    if vocabulary.chat_template is None:
+        raise RequestError("this checkpoint has no chat template; use `generate` with a plain prompt")
+    if not isinstance(messages, list | tuple) or not messages:
+        raise RequestError(f'messages must be a list such as [{{"role": "user", "content": "Hi"}}], not {messages!r}')
+    for index, message in enumerate(messages):
+        if not (isinstance(message, Mapping) and "role" in message and message.keys() & {"content", "tool_calls"}):
+            raise RequestError(f"message {index} must be a dict with a role and a content, not {message!r}")
+    template = _compile(vocabulary.chat_template)
+    defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **vocabulary.special_tokens}
+    try:
+        text = template.render(defaults | dict(arguments), messages=messages)
+    except SecurityError as error:
+        raise CheckpointError(f"the chat template reaches outside its sandbox ({error}); do not trust it") from None
+    except Exception as error:  # A template is a program, and can fail in any way.
+        raise RequestError(f"the chat template refuses these messages: {error}") from None
+    return vocabulary.encode(text, "the chat", templated=True)
+
+
+@functools.lru_cache(maxsize=8)
+def _compile(source: str) -> jinja2.Template:
+    """The environment that published templates are written for."""
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    environment.globals.update(raise_exception=_refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern))
+    try:
+        return environment.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise CheckpointError(f"line {error.lineno} of the chat template is not valid Jinja: {error.message}") from None
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it stands for its body."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)

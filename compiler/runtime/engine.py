@@ -1,0 +1,184 @@
+"""The loop that serves every caller: plan a step, launch it, then collect the one before.
+
+It runs on a thread of its own while there is work. Callers only queue requests and wait for news, so neither Ctrl-C
+nor an abandoned stream can interrupt the bookkeeping halfway.
+"""
+
+import atexit
+import queue
+import threading
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+
+import jax
+import numpy as np
+
+from compiler.lower.program import Program, Weights
+from compiler.runtime.executor import Executor
+from compiler.runtime.memory import Memory
+from compiler.runtime.reply import Reply
+from compiler.runtime.request import Piece
+from compiler.runtime.scheduler import Scheduler, Step
+from compiler.runtime.sequence import Sequence
+
+_POLL_SECONDS = 0.1
+
+type News = Piece | np.ndarray | None
+"""Part of a streamed reply, a chunk of a scoring sequence's logits, or nothing but a chance to show progress."""
+
+
+@dataclass(eq=False)
+class Call:
+    """The requests of one call to the model."""
+
+    replies: dict[Sequence, Reply | None]
+    unfinished: int = field(init=False)
+    progress: int = 0
+    """Tokens sampled, or no longer needed."""
+    news: queue.SimpleQueue[News | BaseException] = field(default_factory=queue.SimpleQueue)
+    over: threading.Event = field(default_factory=threading.Event)
+
+    def __post_init__(self) -> None:
+        self.unfinished = len(self.replies)
+
+
+class Engine:
+    def __init__(self, program: Program, weights: Weights, device: jax.Device) -> None:
+        self._program = program
+        self.counters: Counter[str] = Counter()
+        self.executor = Executor(program, weights, device, self.counters)
+        self.scheduler = self._new_scheduler()
+        self._calls: dict[Sequence, Call] = {}
+        self._launched: tuple[Step, jax.Array] | None = None
+        self._spoiled = False
+        self._inbox: deque[Callable[[], None]] = deque()
+        self._worker: threading.Thread | None = None
+        self._handover = threading.RLock()  # The garbage collector may close a stream while this thread holds it.
+        _ENGINES.add(self)
+
+    def serve(self, call: Call) -> Generator[News]:
+        """Yields news until every request has finished. Closing it early cancels the rest."""
+        try:
+            self._post(lambda: self._accept(call))
+            while not (call.over.is_set() and call.news.empty()):
+                try:
+                    news = call.news.get(timeout=_POLL_SECONDS)
+                except queue.Empty:
+                    news = None
+                if isinstance(news, BaseException):
+                    raise news
+                yield news
+        finally:
+            if not call.over.is_set():
+                self._post(lambda: self._end(call))
+                if threading.current_thread() is not self._worker:
+                    call.over.wait()
+
+    def close(self) -> None:
+        """Cancel everything, and wait for the worker. It must not be inside XLA when the interpreter exits."""
+        if worker := self._worker:
+            self._post(lambda: self._abort(RuntimeError("the interpreter is shutting down")))
+            worker.join()
+
+    def _post(self, task: Callable[[], None]) -> None:
+        with self._handover:
+            self._inbox.append(task)
+            if not (self._worker and self._worker.is_alive()):
+                self._worker = threading.Thread(target=self._work, name="specjit engine", daemon=True)
+                self._worker.start()
+
+    def _work(self) -> None:
+        while True:
+            with self._handover:
+                if self._worker is not threading.current_thread():  # Ctrl-C cut its start short, and another took over.
+                    return
+                if not (self._inbox or self._calls or self._launched):
+                    self._worker = None
+                    return
+            try:
+                while self._inbox:
+                    self._inbox.popleft()()
+                self._turn()
+            except BaseException as error:  # Each caller raises it.
+                self._launched, self._spoiled, self.scheduler = None, True, self._new_scheduler()
+                self._abort(error)
+
+    def _turn(self) -> None:
+        if self._spoiled and self._calls:
+            self.executor.reset()
+            self._spoiled = False
+        step = self.scheduler.plan()
+        launched = (step, self.executor.launch(step)) if step else None
+        if self._launched:
+            self._collect(*self._launched)
+        self._launched = launched
+
+    def _collect(self, step: Step, result: jax.Array) -> None:
+        values = np.asarray(result)
+        if step.scoring:
+            [sequence], [row] = step.sequences, step.rows
+            if not sequence.finished:
+                self._calls[sequence].news.put(values[: len(row.tokens)])
+                if row.start + len(row.tokens) == len(sequence.tokens):
+                    self._finish(sequence)
+            return
+        tokens, logprobs = values[0].tolist(), values[1].view(np.float32).tolist()
+        for sequence, draw, token, logprob in zip(step.sequences, step.draws, tokens, logprobs, strict=False):
+            if draw is not None and not sequence.finished:
+                self._extend(sequence, token, logprob)
+
+    def _extend(self, sequence: Sequence, token: int, logprob: float) -> None:
+        call = self._calls[sequence]
+        reply = call.replies[sequence]
+        assert reply is not None
+        sequence.tokens.append(token)
+        sequence.pending -= 1
+        call.progress += 1
+        if piece := reply.add(token, logprob, last=len(sequence.tokens) == sequence.limit):
+            call.news.put(piece)
+        if reply.finish_reason:
+            call.progress += sequence.limit - len(sequence.tokens)
+            self._finish(sequence)
+
+    def _accept(self, call: Call) -> None:
+        for sequence in call.replies:
+            self._calls[sequence] = call
+            self.scheduler.add(sequence)
+        if not call.replies:
+            self._end(call)
+
+    def _finish(self, sequence: Sequence) -> None:
+        self.scheduler.finish(sequence, reply_ended=True)
+        call = self._calls.pop(sequence)
+        call.unfinished -= 1
+        if not call.unfinished:
+            self._end(call)
+
+    def _end(self, call: Call) -> None:
+        for sequence in call.replies:
+            if self._calls.pop(sequence, None):
+                self.scheduler.finish(sequence)
+        call.over.set()
+        call.news.put(None)  # Wakes the caller.
+
+    def _abort(self, error: BaseException) -> None:
+        for call in set(self._calls.values()):
+            call.news.put(error)
+            self._end(call)
+
+    def _new_scheduler(self) -> Scheduler:
+        options = self._program.options
+        memory = Memory(self._program.cache_plan, self.counters, prefix_cache=options.prefix_cache)
+        scoring_tokens = self.executor.buckets.scoring.tokens
+        return Scheduler(memory, self.counters, step_tokens=options.step_tokens, scoring_tokens=scoring_tokens)
+
+
+_ENGINES: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_engines() -> None:
+    for engine in list(_ENGINES):
+        engine.close()

@@ -1,0 +1,132 @@
+"""A compiled model, as its users see it."""
+
+import contextlib
+import secrets
+from collections.abc import Generator, Mapping
+from collections.abc import Sequence as Items
+from typing import Any
+
+import jax
+import numpy as np
+
+from compiler.errors import RequestError
+from compiler.lower.program import Program, Weights, size_in_bytes
+from compiler.progress import progress
+from compiler.runtime.chat import Messages, render_chat
+from compiler.runtime.engine import Call, Engine
+from compiler.runtime.reply import Reply
+from compiler.runtime.request import Completion, Piece, Sampling
+from compiler.runtime.sequence import Sequence
+from compiler.runtime.vocabulary import Vocabulary
+from compiler.token_ids import as_token_ids, is_integer
+
+type Prompt = str | Items[int]
+
+_COUNTERS = ("steps", "compilations", "preemptions", "prefix_hits", "cached_tokens", "checkpoint_restores", "replays")
+
+
+class Model:
+    """Made by `compiler.compile`. Any thread may call it, and calls that overlap share their steps."""
+
+    def __init__(self, program: Program, weights: Weights, vocabulary: Vocabulary, device: jax.Device) -> None:
+        self.program, self.weights = program, weights
+        self._vocabulary = vocabulary
+        self._engine = Engine(program, weights, device)
+
+    def generate(self, prompts: Items[Prompt], sampling: Sampling | Items[Sampling] | None = None) -> list[Completion]:
+        """Continue each prompt, under one `Sampling` or one for each. A lone prompt counts as a list of one."""
+        if not hasattr(prompts, "__iter__"):
+            raise RequestError(f"prompts must be a list of texts or of lists of token ids, not {prompts!r}")
+        listed: list[Any] = [prompts] if isinstance(prompts, str | bytes | Mapping) else list(prompts)
+        if listed and is_integer(listed[0]):
+            listed = [listed]
+        settings = list(sampling) if isinstance(sampling, list | tuple) else [sampling] * len(listed)
+        if len(settings) != len(listed):
+            raise RequestError(f"{len(listed)} prompts came with {len(settings)} Samplings; give one, or one for each")
+        tokens = [self._tokens(prompt, f"prompt {index}") for index, prompt in enumerate(listed)]
+        return self._complete([self._request(*pair) for pair in zip(tokens, settings, strict=True)])
+
+    def chat(self, messages: Messages, sampling: Sampling | None = None, **template_arguments: Any) -> Completion:
+        """The assistant's next message. Further arguments, such as `reasoning_effort`, go to the chat template."""
+        [completion] = self._complete([self._request(self._chat(messages, template_arguments), sampling, chat=True)])
+        return completion
+
+    def stream(
+        self, prompt: Prompt | Messages, sampling: Sampling | None = None, **template_arguments: Any
+    ) -> Generator[Piece]:
+        """The reply to a prompt, or to a list of messages, piece by piece. Closing the stream cancels it."""
+        given: Any = prompt
+        chat = isinstance(given, list | tuple) and bool(given) and isinstance(given[0], Mapping)
+        if template_arguments and not chat:
+            raise RequestError(f"{', '.join(template_arguments)}: template arguments need a list of messages")
+        tokens = self._chat(given, template_arguments) if chat else self._tokens(given, "the prompt")
+        return self._pieces(_call([self._request(tokens, sampling, chat=chat, streamed=True)]))
+
+    def logits(self, prompt: Prompt) -> np.ndarray:
+        """Float32 `[tokens, vocab]`: the scores of each token's successor, through the same paged steps."""
+        tokens = self._tokens(prompt, "the prompt")
+        call = Call({Sequence(tokens, len(tokens), Sampling(), scoring=True): None})
+        with contextlib.closing(self._engine.serve(call)) as news:
+            return np.concatenate([chunk for chunk in news if isinstance(chunk, np.ndarray)])
+
+    def warm_up(self) -> None:
+        """Compile every program now, instead of each at its first use."""
+        self._engine.executor.warm_up()
+
+    def stats(self) -> dict[str, float]:
+        """The cache's state now, and counts since the model was compiled."""
+        memory = self._engine.scheduler.memory
+        return {
+            "pages": memory.pool.size,
+            "pages_in_use": memory.pool.in_use,
+            "pages_cached": memory.pool.idle,
+            "rings_in_use": len(self._engine.scheduler.running) if memory.ring_pools else 0,
+            "checkpoints": len(memory.prefixes.checkpoints),
+            "kv_bytes": size_in_bytes(self.program.abstract_kv),
+            "weight_bytes": size_in_bytes(self.weights),
+        } | {name: self._engine.counters[name] for name in _COUNTERS}
+
+    def _complete(self, requests: list[tuple[Sequence, Reply]]) -> list[Completion]:
+        call, shown = _call(requests), 0
+        total = sum(sequence.limit - len(sequence.tokens) for sequence, _ in requests)
+        with progress("Generating", total) as advance, contextlib.closing(self._engine.serve(call)) as news:
+            for _ in news:
+                advance(-shown + (shown := call.progress))
+        return [reply.completion(sequence.cached_tokens or 0) for sequence, reply in requests]
+
+    def _pieces(self, call: Call) -> Generator[Piece]:
+        with contextlib.closing(self._engine.serve(call)) as news:
+            yield from (piece for piece in news if isinstance(piece, Piece))
+
+    def _request(
+        self, tokens: list[int], sampling: object, *, chat: bool = False, streamed: bool = False
+    ) -> tuple[Sequence, Reply]:
+        sampling = Sampling() if sampling is None else sampling
+        if not isinstance(sampling, Sampling):
+            raise RequestError(f"sampling must be a compiler.Sampling, not {sampling!r}")
+        limit = min(len(tokens) + int(sampling.max_tokens), self.program.cache_plan.longest)
+        seed = secrets.randbits(64) if sampling.seed is None else int(sampling.seed)
+        reply = Reply(self._vocabulary, tokens, sampling, chat=chat, streamed=streamed)
+        return Sequence(tokens, limit, sampling, seed), reply
+
+    def _chat(self, messages: Messages, arguments: Mapping[str, Any]) -> list[int]:
+        return self._tokens(render_chat(self._vocabulary, messages, arguments), "the chat")
+
+    def _tokens(self, prompt: Prompt, place: str) -> list[int]:
+        ids = self._vocabulary.encode(prompt, place) if isinstance(prompt, str) else prompt
+        tokens, plan = as_token_ids(ids, self.program.spec.vocab, place), self.program.cache_plan
+        if not tokens:
+            raise RequestError(f"{place} is empty; give at least one token")
+        if len(tokens) > plan.context:
+            raise RequestError(f"{place} has {len(tokens)} tokens, but the context is {plan.context}; shorten it")
+        if len(tokens) > plan.longest:
+            raise RequestError(
+                f"{place} has {len(tokens)} tokens, but the KV pool holds {plan.longest} "
+                f"({plan.pages[0]} pages of {plan.page_size}); shorten it, or compile with more kv_pages"
+            )
+        return tokens
+
+
+def _call(requests: list[tuple[Sequence, Reply]]) -> Call:
+    """A prompt that fills the context has no room for a reply, and needs no step."""
+    return Call({sequence: reply for sequence, reply in requests if len(sequence.tokens) < sequence.limit})

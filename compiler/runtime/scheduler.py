@@ -1,0 +1,107 @@
+"""Decides what each step runs: the oldest sequences first, and new ones while tokens and memory last."""
+
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+from compiler.kv.rows import LAST_SAMPLED, PageMapping, Row
+from compiler.runtime.memory import Memory
+from compiler.runtime.sequence import Sequence
+
+
+@dataclass
+class Step:
+    sequences: list[Sequence] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
+    draws: list[int | None] = field(default_factory=list)
+    """For each row, which token of its reply it samples. None if its prompt is not through yet."""
+    tokens: int = 0
+    admitted: list[Sequence] = field(default_factory=list)
+    mappings: list[PageMapping] = field(default_factory=list)
+
+    @property
+    def scoring(self) -> bool:
+        return self.sequences[0].scoring
+
+
+class Scheduler:
+    """It plans ahead of the running step, so a sequence's newest token may exist on the device alone."""
+
+    def __init__(self, memory: Memory, counters: Counter[str], *, step_tokens: int, scoring_tokens: int) -> None:
+        self.memory, self._counters = memory, counters
+        self._step_tokens, self._scoring_tokens = step_tokens, scoring_tokens
+        self.waiting: deque[Sequence] = deque()
+        self.running: dict[Sequence, None] = {}  # Oldest first.
+        self._scoring: Sequence | None = None
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def plan(self) -> Step | None:
+        """The next step, which the caller must launch. None if all that is left is to wait for the last one."""
+        step = Step()
+        if not self._scoring and self._continue_running(step):
+            self._admit_waiting(step)
+        if self._scoring and not step.rows and self._scoring.computed < len(self._scoring.tokens):
+            self._schedule(step, self._scoring, self._scoring_tokens)  # Alone: the step returns every token's logits.
+        if not step.rows:
+            return None
+        for sequence in step.sequences:
+            self.memory.turn_rings(sequence)
+        step.mappings = self.memory.take_mappings()
+        return step
+
+    def finish(self, sequence: Sequence, *, reply_ended: bool = False) -> None:
+        """A waiting sequence stays in the queue, and is dropped when it reaches the front."""
+        sequence.finished = True
+        if sequence is self._scoring:
+            self._scoring = None
+        if sequence in self.running:
+            del self.running[sequence]
+            self.memory.release(sequence, reply_ended=reply_ended)
+
+    def _continue_running(self, step: Step) -> bool:
+        """Returns whether memory sufficed for all."""
+        before = len(self.running)
+        for sequence in list(self.running):
+            if len(sequence.tokens) + sequence.pending >= sequence.limit or step.tokens == self._step_tokens:
+                continue
+            while sequence in self.running and not self._schedule(step, sequence, self._step_tokens - step.tokens):
+                self._preempt_youngest()
+        return len(self.running) == before
+
+    def _preempt_youngest(self) -> None:
+        sequence, _ = self.running.popitem()
+        self.memory.release(sequence)
+        self.waiting.appendleft(sequence)
+        self._counters["preemptions"] += 1
+
+    def _admit_waiting(self, step: Step) -> None:
+        while self.waiting and step.tokens < self._step_tokens and not self._scoring:
+            sequence = self.waiting[0]
+            if sequence.finished:
+                self.waiting.popleft()
+                continue
+            if sequence.pending or not self.memory.admit(sequence):
+                return
+            self.running[self.waiting.popleft()] = None
+            if sequence.scoring:
+                self._scoring = sequence
+            else:
+                step.admitted.append(sequence)
+                self._schedule(step, sequence, self._step_tokens - step.tokens)
+
+    def _schedule(self, step: Step, sequence: Sequence, budget: int) -> bool:
+        start = sequence.computed
+        tokens = sequence.tokens[start : start + budget] or [LAST_SAMPLED]
+        if not self.memory.grow(sequence, start + len(tokens)):
+            return False
+        assert sequence.slot is not None
+        sequence.computed += len(tokens)
+        samples = sequence.computed >= len(sequence.tokens) and not sequence.scoring
+        sequence.pending += samples
+        step.sequences.append(sequence)
+        step.rows.append(Row(sequence.slot, start, tokens, sequence.origin, sequence.shared))
+        step.draws.append(sequence.computed - sequence.prompt_length if samples else None)
+        step.tokens += len(tokens)
+        self.memory.publish(sequence, start)
+        return True

@@ -1,0 +1,58 @@
+"""Causal attention of packed queries over a paged KV cache."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from pallas_kernels.attention import hopper, reference
+from pallas_kernels.attention.problem import Scores
+from pallas_kernels.attention.tiling import choose_tiling
+from pallas_kernels.hopper import MMA_DTYPES, MMA_ROWS, Backend
+
+__all__ = ["Scores", "obstacle", "paged_attention"]
+
+
+def obstacle(*, dtype: DTypeLike, kv_dtype: DTypeLike, group: int, dims: tuple[int, int], page: int) -> str | None:
+    """Why the Hopper kernel cannot take this attention, if it cannot. `dims` are the key and value sizes."""
+    dtype, kv_dtype = jnp.dtype(dtype), jnp.dtype(kv_dtype)
+    if dtype not in MMA_DTYPES:
+        return f"the attention kernel computes in bfloat16 or float16, not {dtype}"
+    if kv_dtype not in (dtype, jnp.float8_e4m3fn):
+        return f"the attention kernel reads {dtype} or float8_e4m3fn pages, not {kv_dtype}"
+    multiple = 32 // kv_dtype.itemsize
+    if any(dim % multiple or dim > 256 for dim in dims):
+        return f"the attention kernel needs {kv_dtype} head sizes in multiples of {multiple} up to 256, not {dims}"
+    if group > MMA_ROWS:
+        return f"the attention kernel takes at most {MMA_ROWS} query heads per KV head, not {group}"
+    if page % 8:
+        return f"the attention kernel needs a page_size that is a multiple of 8, not {page}"
+    return None
+
+
+@functools.partial(jax.jit, static_argnames=("scores", "decode", "backend", "tiling"))
+def paged_attention(
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    tables: jax.Array,
+    rows: jax.Array,
+    sinks: jax.Array | None = None,
+    *,
+    scores: Scores,
+    decode: bool,
+    backend: Backend,
+    tiling: hopper.Tiling | None = None,
+) -> jax.Array:
+    """Attend `[tokens, heads, dim]` queries to caches `[pages, page, kv_heads, dim]` that already hold their keys.
+
+    `rows` has the columns of `problem.py`, and `tables[table, position // page]` is a position's page. Entries that no
+    query can see are never followed. `sinks` is float32 `[heads]`. `decode` promises that no row has more than one
+    query. The result for a token that belongs to no row is undefined.
+    """
+    operands = queries, keys, values, tables, rows, sinks
+    if backend is Backend.XLA:
+        return reference.attend(*operands, scores=scores, decode=decode)
+    tiling = tiling or choose_tiling(queries, keys, values, rows=len(rows), window=scores.window, decode=decode)
+    return hopper.attend(*operands, scores=scores, decode=decode, tiling=tiling, backend=backend)

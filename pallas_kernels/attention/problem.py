@@ -1,0 +1,37 @@
+"""What paged attention computes, and how its work is cut into tiles."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+# The columns of the int32 array that describes a step's rows, or tiles of them.
+FIRST = 0  # Where the row's queries start among the packed tokens.
+COUNT = 1  # How many queries it has; 0 for padding.
+LENGTH = 2  # How many keys its last query follows, itself included.
+TABLE = 3  # Which block table maps those keys to pages.
+
+
+@dataclass(frozen=True)
+class Scores:
+    """How a query's dot products become its softmax logits."""
+
+    scale: float
+    window: int | None = None
+    soft_cap: float | None = None
+
+
+def cut_into_tiles(rows: jax.Array, tokens: int, size: int) -> tuple[jax.Array, jax.Array]:
+    """Split rows into tiles of at most `size` queries, themselves described like rows.
+
+    Returns a fixed number of tiles, and how many are in use. A row's last tile, which has the most keys, comes first.
+    """
+    pieces = -(-rows[:, COUNT] // size)
+    ends = jnp.cumsum(pieces)
+    tile = jnp.arange(min(tokens, tokens // size + len(rows)))
+    owner = jnp.minimum((tile[:, None] >= ends).sum(1), len(rows) - 1)
+    first, count, length, table = rows[owner].T
+    skipped = (ends[owner] - 1 - tile) * size
+    taken = jnp.minimum(count - skipped, size)
+    tiles = jnp.stack([first + skipped, taken, length - count + skipped + taken, table], axis=1)
+    return jnp.where((tile < ends[-1])[:, None], tiles, 0), ends[-1:]

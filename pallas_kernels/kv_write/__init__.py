@@ -1,0 +1,41 @@
+"""Stores new keys and values in their slots of a paged cache."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.hopper import Backend
+from pallas_kernels.kv_write import hopper, reference
+
+
+def obstacle(dims: tuple[int, int]) -> str | None:
+    """Why the Hopper kernel cannot write heads of these key and value sizes, if it cannot."""
+    if any(dim % 8 or dim > 512 for dim in dims):
+        return f"the KV write kernel needs head sizes in multiples of 8 up to 512, not {dims}"
+    return None
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def write_slots(
+    keys: jax.Array,
+    values: jax.Array,
+    key_cache: jax.Array,
+    value_cache: jax.Array,
+    slots: jax.Array,
+    *,
+    backend: Backend,
+) -> tuple[jax.Array, jax.Array]:
+    """Write `[tokens, heads, dim]` into `[pages, page, heads, dim]`. A slot outside the cache is skipped."""
+    keys, values = _saturate(keys, key_cache.dtype), _saturate(values, value_cache.dtype)
+    if backend is Backend.XLA:
+        return reference.write(keys, values, key_cache, value_cache, slots)
+    return hopper.write(keys, values, key_cache, value_cache, slots, backend=backend)
+
+
+def _saturate(array: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    """Narrow without overflow, which in float8_e4m3fn would give NaN."""
+    largest = float(jnp.finfo(dtype).max)
+    if largest < float(jnp.finfo(array.dtype).max):
+        array = jnp.clip(array, -largest, largest)
+    return array.astype(dtype)

@@ -1,0 +1,42 @@
+"""Multiplies tiles of rows, each by one of a stack of dense or MXFP4 matrices, with bias and activation fused."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.hopper import Backend
+from pallas_kernels.matmul import hopper, reference
+from pallas_kernels.matmul.problem import Activation, Matrices, Tiles
+from pallas_kernels.matmul.tiling import choose_tiling
+
+__all__ = ["Activation", "Matrices", "Tiles", "grouped_matmul"]
+
+
+@functools.partial(jax.jit, static_argnames=("rows", "activation", "backend", "tiling"))
+def grouped_matmul(
+    inputs: jax.Array,
+    matrices: Matrices,
+    tiles: Tiles,
+    targets: jax.Array,
+    *,
+    rows: int,
+    activation: Activation | None = None,
+    backend: Backend,
+    tiling: hopper.Tiling | None = None,
+) -> jax.Array:
+    """`result[targets[tile, i]] = activation(matrix[groups[tile]] @ inputs[tile, i] + bias)`, in `rows` rows.
+
+    `inputs` is `[tiles, width, in]`, or `[1, width, in]` if all tiles have the same rows. Negative targets are
+    skipped, and a row of the result that no target names is undefined.
+    """
+    outputs = matrices.sizes[0] // (2 if activation and activation.gated else 1)
+    out = jax.ShapeDtypeStruct((rows, outputs), inputs.dtype)
+    if backend is Backend.XLA:
+        return reference.multiply(inputs, matrices, tiles, targets, out=out, activation=activation)
+    if matrices.packed:
+        inputs = inputs.astype(jnp.bfloat16)  # MXFP4's scales reach far past float16's range.
+    tiling = tiling or choose_tiling(matrices, inputs.shape[1])
+    return hopper.multiply(
+        inputs, matrices, tiles, targets, out=out, activation=activation, tiling=tiling, backend=backend
+    )

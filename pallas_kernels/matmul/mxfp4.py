@@ -1,0 +1,113 @@
+"""MXFP4 weights, repacked so that a few shifts and masks expand them into a wgmma's registers.
+
+A matrix is cut into 64 x 64 blocks. A block is 17 rows of 32 words: 16 bytes of codes for each of a warpgroup's
+128 threads, then a word of four scales for every four threads.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, vector
+
+from pallas_kernels.fragments import from_registers, i32, thread
+from pallas_kernels.hopper import FRAGMENT, Backend, Ref
+
+BLOCK = 64
+BLOCK_ROWS = 17
+
+# A code's bits, moved to bits 6, 7, 8 and 15, spell a bfloat16 that is its value times 2**-126. Making up for
+# all of that in the scale would overflow above scale code 128, so the caller multiplies the product by the rest.
+_HEADROOM = 32
+REMAINING_FACTOR = 2.0**_HEADROOM
+EXACT_SCALES = range(2 + _HEADROOM, 129 + _HEADROOM)
+"""The scale codes that decode exactly: 2**-93 to 2**33."""
+
+# Where each of a half word's four codes keeps its bits: mantissa, exponent low, exponent high, sign.
+_BITS = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (10, 11, 13, 14))
+
+_EXPAND_WORD = """{
+.reg .b32 scale, a, b;
+prmt.b32 scale, $5, 0, $6;  mul.lo.u32 scale, scale, 128;
+and.b32 a, $4, 0x81c081c0;  mul.rn.bf16x2 $0, a, scale;
+shl.b32 a, $4, 3;  and.b32 a, a, 0x81c081c0;  mul.rn.bf16x2 $1, a, scale;
+shl.b32 a, $4, 6;  and.b32 a, a, 0x81c081c0;  mul.rn.bf16x2 $2, a, scale;
+shl.b32 a, $4, 1;  and.b32 a, a, 0x80008000;
+shr.u32 b, $4, 4;  lop3.b32 a, b, 0x00c000c0, a, 0xea;
+shr.u32 b, $4, 5;  lop3.b32 a, b, 0x01000100, a, 0xea;
+mul.rn.bf16x2 $3, a, scale;
+}"""
+
+
+def packed_shape(rows: int, columns: int) -> tuple[int, int, int]:
+    return rows // BLOCK, columns // BLOCK * BLOCK_ROWS, 32
+
+
+def pack(codes: jax.Array, scales: jax.Array) -> jax.Array:
+    """Repack one matrix: bytes `[rows, columns / 2]`, low nibble first, and scale codes `[rows, columns / 32]`.
+
+    Scale codes are clamped to `EXACT_SCALES`.
+    """
+    rows, columns = codes.shape[0] // BLOCK, codes.shape[1] * 2 // BLOCK
+    # Rows are (block, warp, half, quad) and bytes are (block, scale group, code, lane).
+    pairs = codes.reshape(rows, 4, 2, 8, columns, 2, 4, 4).transpose(0, 4, 1, 3, 7, 5, 2, 6).astype(jnp.uint32)
+    spread = (pairs & 15) | (pairs >> 4 << 16)
+    words = sum(
+        ((spread[..., code] >> bit) & 0x10001) << place
+        for code, places in enumerate(_BITS)
+        for bit, place in enumerate(places)
+    )
+    exponents = jnp.clip(scales, EXACT_SCALES[0], EXACT_SCALES[-1]).astype(jnp.uint32) + (126 - _HEADROOM)
+    exponents = exponents.reshape(rows, 4, 2, 8, columns, 2).transpose(0, 4, 1, 3, 5, 2).reshape(rows, columns, 32, 4)
+    scale_words = sum(exponents[..., byte] << 8 * byte for byte in range(4))
+    parts = [jnp.reshape(part, (rows, columns, -1, 32)) for part in (words, scale_words)]
+    return jnp.concatenate(parts, axis=2).reshape(rows, -1, 32)
+
+
+def unpack(packed: jax.Array) -> jax.Array:
+    """One packed matrix as float32 `[rows, columns]`."""
+    rows, columns = packed.shape[0], packed.shape[1] // BLOCK_ROWS
+    blocks = packed.reshape(rows, columns, BLOCK_ROWS, 32)
+    # The axes are (row block, column block, warp, quad, lane, scale group, half, code, parity).
+    halves = blocks[:, :, :16].reshape(rows, columns, 4, 8, 4, 2, 2, 1) >> 16 * lax.iota(jnp.uint32, 2)
+    mantissa, low, high, sign = (
+        jnp.stack([(halves >> places[bit]) & 1 for places in _BITS], axis=-2).astype(jnp.int32) for bit in range(4)
+    )
+    exponent = low + 2 * high
+    doubled = jnp.where(exponent > 0, (2 + mantissa) << exponent >> 1, mantissa) * (1 - 2 * sign)
+    stored = (blocks[:, :, 16, :, None] >> 8 * lax.iota(jnp.uint32, 4)) & 255
+    half_scale = lax.bitcast_convert_type((stored - (127 - _HEADROOM)) << 23, jnp.float32)
+    values = doubled * half_scale.reshape(rows, columns, 4, 8, 1, 2, 2, 1, 1)
+    return values.transpose(0, 2, 6, 3, 1, 5, 7, 4, 8).reshape(rows * BLOCK, columns * BLOCK)
+
+
+def expand(block: Ref, backend: Backend) -> jax.Array:
+    """One block in shared memory as a bfloat16 fragment, divided by `REMAINING_FACTOR`."""
+    if backend is Backend.INTERPRETER:
+        return (unpack(block[...][None]) / REMAINING_FACTOR).astype(jnp.bfloat16)
+    return _expand(block)
+
+
+@plgpu.inline_mgpu(
+    arg_types=(plgpu.RefType(),),
+    return_type=plgpu.ShapeDtypeStruct((BLOCK, BLOCK), jnp.dtype(jnp.bfloat16), layout=FRAGMENT),
+)
+def _expand(_: Any, block: ir.Value) -> mgpu.FragmentedArray:
+    word, pair = ir.IntegerType.get_signless(32), ir.VectorType.get((2,), ir.BF16Type.get())
+    base = mgpu.utils.memref_ptr(block)
+    own_words = mgpu.utils.getelementptr(base, [arith.muli(thread(), i32(4))], word)
+    own_scales = mgpu.utils.getelementptr(base, [arith.addi(arith.divui(thread(), i32(4)), i32(16 * 32))], word)
+    words, scales = llvm.load(ir.VectorType.get((4,), word), own_words, alignment=16), llvm.load(word, own_scales)
+    registers = np.empty((2, 4, 2), object)  # Scale group, code, half.
+    for index in range(4):
+        byte_twice = i32(0x4040 + 0x0101 * index)
+        operands = [vector.extract(words, [], [index]), scales, byte_twice]
+        out = llvm.inline_asm(llvm.StructType.get_literal([word] * 4), operands, _EXPAND_WORD, "=&r,=&r,=&r,=&r,r,r,n")
+        for code in range(4):
+            registers[index // 2, code, index % 2] = llvm.bitcast(pair, llvm.extractvalue(word, out, [code]))
+    return from_registers(list(registers.flat), (BLOCK, BLOCK), FRAGMENT, jnp.bfloat16)

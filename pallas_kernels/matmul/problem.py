@@ -1,0 +1,87 @@
+"""What a grouped matmul computes: its matrices, its tiles of rows and its fused activation."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.matmul import mxfp4
+
+ALIGNMENT = mxfp4.BLOCK
+"""Both sizes of a matrix are multiples of this."""
+
+
+class Matrices(NamedTuple):
+    weight: jax.Array
+    """`[groups, out, in]`, or uint32 `[groups, ...]` from `mxfp4.pack`."""
+    bias: jax.Array | None = None
+    """Float32 `[groups, out]`."""
+
+    @property
+    def packed(self) -> bool:
+        return self.weight.dtype == jnp.uint32
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """Outputs and inputs."""
+        _, rows, columns, *_ = self.weight.shape
+        return (rows * mxfp4.BLOCK, columns // mxfp4.BLOCK_ROWS * mxfp4.BLOCK) if self.packed else (rows, columns)
+
+
+class Tiles(NamedTuple):
+    """Equal tiles of input rows, each of which meets one matrix."""
+
+    groups: jax.Array
+    """`[tiles]`: the matrix of each."""
+    counts: jax.Array
+    """`[tiles]`: how many of its leading rows matter."""
+    used: jax.Array
+    """`[1]`: how many leading tiles matter."""
+
+
+@dataclass(frozen=True)
+class Activation:
+    """`f(gate)`, or when gated `f(gate) * (up + up_offset)`."""
+
+    function: str
+    gated: bool
+    alpha: float = 1.0
+    clamp: float | None = None
+    up_offset: float = 0.0
+
+    def __call__(self, gate: jax.Array, up: jax.Array | None = None) -> jax.Array:
+        if self.clamp:
+            gate = jnp.minimum(gate, self.clamp)
+            up = None if up is None else jnp.maximum(jnp.minimum(up, self.clamp), -self.clamp)
+        return self._function(gate) if up is None else self._function(gate) * (up + self.up_offset)
+
+    def _function(self, x: jax.Array) -> jax.Array:
+        match self.function:
+            case "silu":
+                return x / (1 + jnp.exp(-self.alpha * x))
+            case "gelu":
+                return 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))
+            case "gelu_tanh":  # As a sigmoid: the GPU's fast tanh is too coarse near -1.
+                return x / (1 + jnp.exp(-2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+            case "relu":
+                return jnp.maximum(x, 0)
+            case "relu2":
+                return jnp.square(jnp.maximum(x, 0))
+        raise ValueError(f"unknown activation {self.function!r}")
+
+
+def interleave(gate: jax.Array, up: jax.Array) -> jax.Array:
+    """Alternate eight rows of each, so that a GPU thread holds a gate and the `up` that it multiplies."""
+    blocks = [rows.reshape(-1, 8, *rows.shape[1:]) for rows in (gate, up)]
+    return jnp.stack(blocks, axis=1).reshape(-1, *gate.shape[1:])
+
+
+def activate(outputs: jax.Array, activation: Activation) -> jax.Array:
+    """Apply an activation to `[tokens, out]`, whose columns are interleaved if it is gated."""
+    if not activation.gated:
+        return activation(outputs)
+    pairs = outputs.reshape(len(outputs), -1, 2, 8)
+    return activation(pairs[:, :, 0], pairs[:, :, 1]).reshape(len(outputs), -1)

@@ -1,0 +1,32 @@
+"""The grouped matmul in plain JAX: a loop over the tiles in use, so unused matrices are never read."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.matmul import mxfp4
+from pallas_kernels.matmul.problem import Activation, Matrices, Tiles, activate
+
+
+def multiply(
+    inputs: jax.Array,
+    matrices: Matrices,
+    tiles: Tiles,
+    targets: jax.Array,
+    *,
+    out: jax.ShapeDtypeStruct,
+    activation: Activation | None,
+) -> jax.Array:
+    def one_tile(tile: jax.Array, result: jax.Array) -> jax.Array:
+        weight, bias = jax.tree.map(lambda stack: stack[tiles.groups[tile]], matrices)
+        if matrices.packed:
+            weight = mxfp4.unpack(weight).astype(inputs.dtype)
+        rows = inputs[tile % len(inputs)]
+        product = jnp.einsum("tk,nk->tn", rows, weight, preferred_element_type=jnp.float32, precision="highest")
+        if bias is not None:
+            product += bias
+        if activation:
+            product = activate(product, activation)
+        return result.at[jnp.where(targets[tile] < 0, len(result), targets[tile])].set(product, mode="drop")
+
+    return lax.fori_loop(0, tiles.used[0], one_tile, jnp.zeros(out.shape, jnp.float32)).astype(out.dtype)

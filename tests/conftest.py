@@ -1,0 +1,24 @@
+import os
+import shutil
+
+import pytest
+
+if not shutil.which("nvidia-smi"):
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")  # The CUDA plugin is installed only to compile with.
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import jax
+
+        from pallas_kernels.hopper import is_hopper
+
+        if not is_hopper(jax.devices()[0]):
+            pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture(scope="session")
+def tiny_gpt_oss(tmp_path_factory):
+    from tests.reference import tiny
+
+    return tiny.write_checkpoint("gpt_oss", tmp_path_factory.mktemp("gpt_oss"))

@@ -1,0 +1,116 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels.experts import routed_experts
+from pallas_kernels.hopper import Backend
+from pallas_kernels.matmul import Activation, Matrices, Tiles, grouped_matmul, mxfp4
+from pallas_kernels.matmul.problem import interleave
+
+FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+CLAMPED = Activation("silu", gated=True, alpha=1.702, clamp=7.0, up_offset=1.0)
+
+
+def decode(codes, scales):
+    """The OCP definition: low nibble first, and one power of two for every 32 values."""
+    nibbles = np.stack([codes & 15, codes >> 4], -1).reshape(*codes.shape[:-1], -1)
+    return FP4[nibbles] * np.repeat(2.0 ** (scales.astype(int) - 127), 32, -1)
+
+
+def random_matrices(random, experts, outputs, inputs, storage, *, gated=False):
+    """Returns the stack as the kernel takes it, and its (weight, bias) parts in float64."""
+    parts, dense = [], []
+    for _ in range(1 + gated):
+        bias = random.normal(size=(experts, outputs)).astype(np.float32)
+        if storage == "mxfp4":
+            codes = random.integers(0, 256, (experts, outputs, inputs // 2), np.uint8)
+            scales = random.integers(122, 126, (experts, outputs, inputs // 32), np.uint8)
+            parts.append((bias, codes, scales))
+            dense.append((decode(codes, scales), bias))
+        else:
+            weight = random.normal(0, 0.4, (experts, outputs, inputs)).astype(jnp.dtype(storage))
+            parts.append((bias, weight))
+            dense.append((weight.astype(float), bias))
+    bias, *stored = jax.tree.map(jax.vmap(interleave), *parts) if gated else parts[0]
+    return Matrices(jax.vmap(mxfp4.pack)(*stored) if storage == "mxfp4" else stored[0], bias), dense
+
+
+def check_experts(backend, storage, choices, *, experts=4, hidden=128, width=64, dtype="bfloat16", gated=True):
+    random = np.random.default_rng(1)
+    up, first = random_matrices(random, experts, width, hidden, storage, gated=gated)
+    down, [(down_weight, down_bias)] = random_matrices(random, experts, hidden, width, storage)
+    inputs = jnp.asarray(random.normal(size=(len(choices), hidden)), dtype)
+    weights = random.uniform(0.1, 1, choices.shape).astype(np.float32)
+
+    expected = np.zeros(inputs.shape)
+    for expert in range(experts):
+        tokens, choice = np.nonzero(choices == expert)
+        gate, *rest = (np.asarray(inputs, float)[tokens] @ w[expert].T + b[expert] for w, b in first)
+        if gated:
+            assert gate.size == 0 or (gate.max() > 7 and rest[0].min() < -7), "the test must reach the clamp"
+            gate = np.minimum(gate, 7)
+            inner = gate / (1 + np.exp(-1.702 * gate)) * (np.clip(rest[0], -7, 7) + 1)
+        else:
+            inner = np.maximum(gate, 0) ** 2
+        expected[tokens] += weights[tokens, choice, None] * (inner @ down_weight[expert].T + down_bias[expert])
+
+    activation = CLAMPED if gated else Activation("relu2", gated=False)
+    operands = inputs, choices.astype(np.int32), weights, up, down
+    result, twin = (routed_experts(*operands, activation=activation, backend=b) for b in (backend, Backend.XLA))
+    for reference in (expected, np.asarray(twin)):
+        error = np.linalg.norm(np.asarray(result) - reference, axis=1)
+        assert (error <= 0.008 * np.linalg.norm(reference, axis=1)).all()
+
+
+def spread(tokens, experts=4, top_k=2):
+    return np.random.default_rng(2).random((tokens, experts)).argsort(1)[:, :top_k]
+
+
+@pytest.mark.parametrize("storage", ["mxfp4", "bfloat16"])
+@pytest.mark.parametrize("tokens", [1, 5, 70])
+def test_agrees_with_a_loop_over_experts_and_with_its_twin(storage, tokens, backend):
+    check_experts(backend, storage, spread(tokens), hidden=192)
+
+
+@pytest.mark.parametrize("tokens", [3, 150])
+def test_no_token_is_dropped_when_all_choose_one_expert(tokens, backend):
+    check_experts(backend, "mxfp4", np.full((tokens, 1), 2))
+
+
+@pytest.mark.parametrize("tokens", [4, 40])
+def test_padding_tokens_reach_no_expert(tokens, backend):
+    choices = spread(tokens)
+    choices[2:] = -1
+    check_experts(backend, "mxfp4", choices, hidden=192)
+
+
+def test_ungated_float16(backend):
+    check_experts(backend, "float16", spread(9), dtype="float16", gated=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("storage", ["mxfp4", "bfloat16"])
+@pytest.mark.parametrize("tokens", [24, 3000])
+def test_thousands_of_routes(storage, tokens):
+    check_experts(Backend.HOPPER, storage, spread(tokens, 32, 4), experts=32, hidden=576, width=384)
+
+
+def test_every_code_decodes_exactly_under_every_accepted_scale(backend):
+    scales = np.resize(np.array(mxfp4.EXACT_SCALES, np.uint8), (128, 2))
+    codes = np.random.default_rng(3).integers(0, 256, (128, 32), np.uint8)
+    tiles = Tiles(np.zeros(1, np.int32), np.full(1, 64, np.int32), np.ones(1, np.int32))
+    identity, rows = jnp.eye(64, dtype=jnp.bfloat16)[None], np.arange(64, dtype=np.int32)[None]
+    result = grouped_matmul(identity, Matrices(mxfp4.pack(codes, scales)[None]), tiles, rows, rows=64, backend=backend)
+    np.testing.assert_array_equal(np.asarray(result, float).T, decode(codes, scales))
+
+
+def test_the_low_nibble_comes_first():
+    matrix = mxfp4.unpack(mxfp4.pack(np.full((64, 32), 0x21, np.uint8), np.full((64, 2), 127, np.uint8)))
+    assert matrix[0, :2].tolist() == [0.5, 1.0]
+
+
+def test_clamped_swiglu_values():
+    gate, up = jnp.array([10.0, 10.0, -10.0]), jnp.array([10.0, -10.0, 0.0])
+    np.testing.assert_allclose(CLAMPED(gate, up), [55.99963, -41.99972, -4.058e-7], rtol=1e-4)
+    np.testing.assert_allclose(Activation("silu", gated=True)(gate, up)[0], 99.99546, rtol=1e-6)
