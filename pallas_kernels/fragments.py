@@ -19,6 +19,9 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_kernels.hopper import FRAGMENT, MMA_ROWS, PER_COLUMN, PER_ROW, Backend, Ref
 
+# JAX 0.12 refuses a kernel that might write to an input. Before it, there was no way to promise otherwise.
+READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
+
 
 def load_rows(ref: Ref, rows: jax.Array, backend: Backend) -> jax.Array:
     """`ref[rows]`, for 64 valid row numbers and a ref of one or two dimensions."""
@@ -28,7 +31,7 @@ def load_rows(ref: Ref, rows: jax.Array, backend: Backend) -> jax.Array:
     layout = FRAGMENT if len(shape) == 2 else PER_ROW
 
     @plgpu.inline_mgpu(
-        arg_types=(plgpu.RefType(), PER_ROW), return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, layout=layout)
+        arg_types=(READ_ONLY, PER_ROW), return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, layout=layout)
     )
     def gather(_: Any, source: ir.Value, rows: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         own = list(_scalars(rows))

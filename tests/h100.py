@@ -37,7 +37,7 @@ def _device():
 
 def compile_for_h100(function, *args, donate=()):
     """Arrays in `args` give only their shapes and dtypes."""
-    sharding = jax.sharding.SingleDeviceSharding(_device())
+    sharding = jax.sharding.make_single_device_sharding(_device())
     args = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), args)
     traced = jax.jit(function, donate_argnums=donate).trace(*args)
     with jax.default_device(_device()):

@@ -5,13 +5,9 @@ import pytest
 
 import compiler
 from compiler.weights.sources import literal
-from tests.reference import PUBLISHED, answers, tiny
+from tests.reference import PUBLISHED, answers, distance, tiny
 
 GREEDY = compiler.Sampling(max_tokens=24, temperature=0, ignore_eos=True)
-
-
-def distance(logits, expected):
-    return np.linalg.norm(logits - expected) / np.linalg.norm(expected)
 
 
 def assert_agrees(model, record, tolerance):

@@ -30,7 +30,7 @@ def manual_batch(chunks: Sequence[Sequence[int]], starts: Sequence[int] | None, 
 def _mappings(row: Row, rows: int, plan: CachePlan) -> list[PageMapping]:
     end, size = row.start + len(row.tokens), plan.page_size
     if end > plan.context:
-        raise RequestError(f"row {row.sequence} reaches {end} tokens, past the context of {plan.context}")
+        raise RequestError(f"row {row.sequence} reaches {end} tokens, past the context of {plan.context}; shorten it")
     mappings = []
     for group, (pages, window) in enumerate(zip(plan.pages, (None, *plan.windows), strict=True)):
         share, oldest = pages // rows, max(row.start - window + 1, 0) // size if window else 0

@@ -40,7 +40,7 @@ class CachePlan:
 
     @property
     def table_width(self) -> int:
-        return pages_for(self.context, self.page_size)
+        return pages_for(self.longest, self.page_size)
 
     @cached_property
     def history_pages(self) -> tuple[int, ...]:

@@ -42,7 +42,7 @@ def plan_cache(
     # During a step, a row holds the pages of its chunk beside those of its ring.
     pools = [sequences * (ring + 1) + step_tokens // page_size + saved * (ring - 1) for ring in rings]
     if kv_pages is None:
-        left = budget - bytes_of(pools) - 4 * len(page_bytes) * sequences * plan.table_width
+        left = budget - bytes_of(pools) - 4 * len(page_bytes) * sequences * pages_for(context, page_size)
         wanted = min(_MOST_PAGES, (sequences + checkpoints) * pages_for(context, page_size))
         kv_pages = min(wanted, left // max(page_bytes[0], 1))
         if kv_pages < 1:

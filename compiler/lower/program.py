@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import jax
+import jax.numpy as jnp
 
 from compiler.graph import ir
 from compiler.graph.build import build_graph
@@ -44,6 +45,8 @@ class Program:
             name: abstract_weight(weight, options.dtype) for name, weight in self.graph.weights().items()
         }
         self._caches = {path: node.op.cache for path, node in self.graph.nodes() if isinstance(node.op, ir.Attend)}
+        as_bytes = options.kv_dtype.itemsize == 1 and device.platform == "cpu" and not wants_kernels  # See page_format.
+        self._page_dtype = jnp.dtype(jnp.uint8) if as_bytes else options.kv_dtype
         self.cache_plan = plan_cache(
             list(self._caches.values()),
             itemsize=options.kv_dtype.itemsize,
@@ -62,7 +65,7 @@ class Program:
 
     def new_kv(self) -> KV:
         """An empty cache."""
-        return empty_kv(self._caches, self.cache_plan, self.options.kv_dtype)
+        return empty_kv(self._caches, self.cache_plan, self._page_dtype)
 
     def batch(self, tokens: Sequence[Sequence[int]], starts: Sequence[int] | None = None) -> Batch:
         """One step's input: a list of token ids for each sequence, which already has `starts[i]` tokens cached.

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.attention.problem import COUNT, FIRST, Scores, cut_into_tiles
+from pallas_kernels.page_format import widen
 
 QUERIES_PER_TILE = 128
 KEYS_PER_STEP = 128
@@ -69,7 +70,7 @@ def _attend_tiles(
         mixed, peak, total = state
         pages = tables.at[table, first_page + index * pages_per_step + jnp.arange(pages_per_step)].get(mode="clip")
         k, v = (
-            cache.at[pages].get(mode="clip").reshape(len(tiles), span, kv_heads, -1).astype(q.dtype)
+            widen(cache.at[pages].get(mode="clip"), q.dtype).reshape(len(tiles), span, kv_heads, -1)
             for cache in (keys, values)
         )
         key = first_page * page + index * span + jnp.arange(span)

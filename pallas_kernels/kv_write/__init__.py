@@ -3,10 +3,10 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 
 from pallas_kernels.hopper import Backend
 from pallas_kernels.kv_write import hopper, reference
+from pallas_kernels.page_format import narrow
 
 
 def obstacle(dims: tuple[int, int]) -> str | None:
@@ -27,15 +27,7 @@ def write_slots(
     backend: Backend,
 ) -> tuple[jax.Array, jax.Array]:
     """Write `[tokens, heads, dim]` into `[pages, page, heads, dim]`. A slot outside the cache is skipped."""
-    keys, values = _saturate(keys, key_cache.dtype), _saturate(values, value_cache.dtype)
+    keys, values = narrow(keys, key_cache.dtype), narrow(values, value_cache.dtype)
     if backend is Backend.XLA:
         return reference.write(keys, values, key_cache, value_cache, slots)
     return hopper.write(keys, values, key_cache, value_cache, slots, backend=backend)
-
-
-def _saturate(array: jax.Array, dtype: jnp.dtype) -> jax.Array:
-    """Narrow without overflow, which in float8_e4m3fn would give NaN."""
-    largest = float(jnp.finfo(dtype).max)
-    if largest < float(jnp.finfo(array.dtype).max):
-        array = jnp.clip(array, -largest, largest)
-    return array.astype(dtype)

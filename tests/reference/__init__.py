@@ -24,3 +24,7 @@ def answers(name: str) -> dict[str, Any]:
     """
     with np.load(FOLDER / f"{name}.npz") as record:
         return {key: array if array.dtype.kind == "f" else array.tolist() for key, array in record.items()}
+
+
+def distance(logits: np.ndarray, expected: np.ndarray) -> float:
+    return float(np.linalg.norm(logits - expected) / np.linalg.norm(expected))

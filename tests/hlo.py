@@ -1,0 +1,20 @@
+"""Reads optimised HLO text."""
+
+import math
+import re
+from collections import Counter
+
+import jax
+
+
+def kernel_calls(text):
+    """How often each Mosaic kernel is called, by name."""
+    calls = (line for line in text.splitlines() if 'custom_call_target="mosaic_gpu' in line)
+    return Counter(re.search(r'op_name="[^"]*/(\w+)/[^/"]*"', line)[1] for line in calls)
+
+
+def cache_copies(text, program):
+    """The instructions that copy, convert or transpose an array as large as one of the KV arrays."""
+    sizes = {array.size for array in jax.tree.leaves(program.abstract_kv.pages)}
+    found = re.finditer(r"%\S+ = \(?\w+\[([\d,]+)\].* (?:copy|copy-start|convert|bitcast-convert|transpose)\(", text)
+    return [match[0] for match in found if math.prod(map(int, match[1].split(","))) in sizes]

@@ -1,0 +1,118 @@
+"""The real model under traffic, against an unpaged and uncached forward pass."""
+
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+
+import compiler
+from compiler import Sampling
+from tests.reference import answers, distance
+from tests.reference.unpaged import Unpaged
+from tests.runtime.checks import assert_exact, assert_idle, greedy, logprob_error, random_tokens
+
+
+def test_the_unpaged_reference_agrees_with_transformers(tiny_gpt_oss):
+    record = answers("gpt_oss")
+    assert distance(Unpaged(None, tiny_gpt_oss).logits(record["tokens"]), record["logits"]) < 2e-5
+
+
+def send_traffic(model, dice, longest):
+    """Callers on several threads, who share prefixes, continue earlier replies and sometimes hang up."""
+    histories = [random_tokens(dice.randrange(1000), 50) for _ in range(2)]
+
+    def caller(seed):
+        dice = random.Random(seed)
+        time.sleep(dice.random() / 50)
+        stems = (dice.choice(histories)[: dice.choice([dice.randrange(50), 999])] for _ in range(dice.randint(1, 5)))
+        prompts = [(stem + random_tokens(seed, dice.randrange(not stem, 20)))[: longest - 1] for stem in stems]
+        settings = [
+            Sampling(max_tokens=dice.randint(1, 30), temperature=dice.choice([0, 1]), seed=seed, logprobs=True)
+            for _ in prompts
+        ]
+        if dice.random() < 0.25:
+            stream = model.stream(prompts[0], Sampling(max_tokens=100))
+            next(stream)
+            stream.close()
+            return []
+        results = list(zip(prompts, settings, model.generate(prompts, settings), strict=True))
+        histories.extend(prompt + done.tokens for prompt, _, done in results)
+        return results
+
+    with ThreadPoolExecutor(4) as threads:
+        return [result for results in threads.map(caller, dice.sample(range(10**6), 32)) for result in results]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_random_traffic_is_exact_and_loses_no_page(windowed, unpaged, seed):
+    dice, page_size = random.Random(seed), [1, 3, 4, 8, 16][seed]
+    sizes = {"kv_pages": dice.randint(100, 150) // page_size, "step_tokens": dice.randint(6, 48)}
+    model = compiler.compile(*windowed, dtype="float32", kernels="xla", page_size=page_size, max_sequences=5, **sizes)
+    longest = sizes["kv_pages"] * page_size
+    for prompt, sampling, done in send_traffic(model, dice, longest):
+        assert len(done.tokens) == min(sampling.max_tokens, longest - len(prompt))
+        assert_exact(unpaged, prompt, done)
+    assert model.stats()["preemptions"] and model.stats()["prefix_hits"]
+    assert_idle(model)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kv_dtype", ["bfloat16", "float8_e4m3fn"])
+def test_random_traffic_on_the_pallas_kernels(windowed, unpaged, kv_dtype):
+    def median_error(kernels):
+        sizes = {"page_size": 8, "kv_pages": 16, "step_tokens": 40, "max_sequences": 5}
+        model = compiler.compile(*windowed, kernels=kernels, kv_dtype=kv_dtype, **sizes)
+        errors = [
+            logprob_error(unpaged, prompt, done) for prompt, _, done in send_traffic(model, random.Random(0), 128)
+        ]
+        assert model.stats()["preemptions"] and model.stats()["checkpoint_restores"] and model.stats()["replays"]
+        assert_idle(model)
+        return np.percentile(errors, [50, 80])  # Rounding now and then picks another expert, on either back end.
+
+    assert (median_error("pallas") < 2 * median_error("xla")).all()
+
+
+def test_a_preempted_request_resumes_with_the_same_output(compiled):
+    prompts = [random_tokens(seed, 9) for seed in range(4)]
+    settings = [Sampling(max_tokens=30, seed=seed, repetition_penalty=1.5) for seed in range(4)]
+    tight = compiled(kv_pages=14, prefix_cache=False)
+    replies = [[done.tokens for done in each.generate(prompts, settings)] for each in (tight, compiled())]
+    assert replies[0] == replies[1]
+    assert tight.stats()["preemptions"] > 0
+
+
+def test_nothing_compiles_after_warming_up(compiled, caplog):
+    model = compiled(max_sequences=9, step_tokens=70)
+    model.warm_up()
+    before = model.stats()["compilations"]
+    with jax.log_compiles():
+        for count, length in ((1, 1), (2, 150), (9, 7), (20, 33)):
+            options = [{}, {"top_k": 3}, {"top_p": 0.5, "min_p": 0.1}, {"repetition_penalty": 2, "logprobs": True}]
+            prompts = [random_tokens(length + index, length) for index in range(count)]
+            model.generate(prompts, [Sampling(max_tokens=3, **options[index % 4]) for index in range(count)])
+            model.logits(prompts[0])
+    assert model.stats()["compilations"] == before
+    assert "Compiling" not in caplog.text
+
+
+def test_each_step_is_launched_before_the_last_is_read(model, monkeypatch):
+    engine, order = model._engine, []
+    model.generate([[1, 2]], greedy(3))
+    launch, collect = engine.executor.launch, engine._collect
+    monkeypatch.setattr(engine.executor, "launch", lambda step: order.append("launch") or launch(step))
+    monkeypatch.setattr(engine, "_collect", lambda *step: order.append("read") or collect(*step))
+    model.generate([[1, 2]], greedy(3))
+    assert order == ["launch", "launch", "read", "launch", "read", "read"]
+
+
+def test_fp8_halves_the_pool_and_stays_close(windowed, unpaged):
+    half, quarter = (
+        compiler.compile(*windowed, dtype="float32", kernels="xla", kv_pages=64, kv_dtype=name)
+        for name in ("bfloat16", "float8_e4m3fn")
+    )
+    assert quarter.stats()["kv_bytes"] / half.stats()["kv_bytes"] == pytest.approx(0.5, abs=0.005)
+    tokens = random_tokens(0, 60)
+    assert 1e-3 < np.median(list(map(distance, quarter.logits(tokens), unpaged.logits(tokens)))) < 0.1

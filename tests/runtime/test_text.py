@@ -1,0 +1,127 @@
+import json
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+import compiler
+from compiler import CheckpointError, RequestError, Sampling
+from compiler.runtime.chat import render_chat
+from compiler.runtime.reply import Reply
+from compiler.runtime.vocabulary import load_vocabulary
+from compiler.weights.files import locate
+from tests.reference import PUBLISHED
+
+SPECIAL = ["<s>", "</s>", "<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|return|>"]
+TEMPLATE = """{{ bos_token }}{% for m in messages %}{% if m.role == 'robot' %}{{ raise_exception('no robots') }}
+{% endif %}<|start|>{{ m.role }}<|message|>{% generation %}{{ m.content }}{% endgeneration %}<|end|>{% endfor %}
+{{ reasoning_effort | default('medium') }}{% if add_generation_prompt %}<|start|>assistant{% endif %}"""
+HELLO = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A tokenizer with one token for each byte, which adds a BOS."""
+    tokenizer = Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 256)])
+    tokenizer.enable_truncation(5)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    settings = {"bos_token": "<s>", "eos_token": {"content": "</s>"}, "chat_template": TEMPLATE}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings), encoding="utf-8-sig")
+    (tmp_path / "config.json").write_text('{"eos_token_id": 300}')
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [262, 301]}')
+    return tmp_path
+
+
+@pytest.fixture
+def vocabulary(folder):
+    return load_vocabulary(locate(folder))
+
+
+def replay(vocabulary, text, *, prompt=(), streamed=True, **sampling):
+    """The pieces and the completion, had a model written `text`."""
+    reply, pieces = Reply(vocabulary, list(prompt), Sampling(**sampling), chat=bool(prompt), streamed=streamed), []
+    tokens = vocabulary.encode(text, "text", templated=True)
+    while not reply.finish_reason:
+        pieces.append(reply.add(tokens[len(pieces)], 0.0, last=len(pieces) == len(tokens) - 1))
+    return pieces, reply.completion(0)
+
+
+def test_any_file_can_name_the_end_of_text(vocabulary):
+    assert vocabulary.end_tokens == {257, 262, 300, 301}
+    _, done = replay(vocabulary, "ab</s>cd")
+    assert (done.text, done.tokens[-1], done.finish_reason) == ("ab", 257, "stop")
+    assert replay(vocabulary, "ab</s>cd", ignore_eos=True)[1].text == "abcd"
+
+
+def test_a_character_split_across_tokens_comes_whole(vocabulary):
+    pieces, done = replay(vocabulary, "né 🙂!")
+    assert [piece.text for piece in pieces] == ["n", "", "é", " ", "", "", "", "🙂", "!"]
+    assert done == replay(vocabulary, "né 🙂!", streamed=False)[1]
+
+
+@pytest.mark.parametrize(
+    ("text", "stop", "expected", "reason"),
+    [
+        ("one EEND two", "END", "one E", "stop"),
+        ("one EN two EN", ["END"], "one EN two EN", "length"),
+        ("a🙂b", ["b", "🙂"], "a", "stop"),
+        ("aEN</s>", "END", "aEN", "stop"),
+    ],
+)
+def test_no_part_of_a_stop_string_is_emitted(vocabulary, text, stop, expected, reason):
+    pieces, done = replay(vocabulary, text, stop=stop)
+    assert ("".join(piece.text for piece in pieces), done.text, done.finish_reason) == (expected, expected, reason)
+
+
+def test_a_chat_gets_one_bos_and_its_template_arguments(vocabulary):
+    tokens = render_chat(vocabulary, HELLO, {"reasoning_effort": "low"})
+    expected = "<s><|start|>user<|message|>Hi<|end|>low<|start|>assistant"
+    assert vocabulary.tokenizer.decode(tokens, skip_special_tokens=False) == expected
+    assert vocabulary.encode("Hi", "text")[0] == 256
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+def test_reasoning_is_kept_apart_from_the_answer(vocabulary, streamed):
+    text = "<|channel|>analysis<|message|>Hm…<|end|><|start|>assistant<|channel|>final<|message|>Four.<|return|>"
+    _, done = replay(vocabulary, text, prompt=render_chat(vocabulary, HELLO, {}), streamed=streamed)
+    assert (done.reasoning, done.text, done.finish_reason) == ("Hm…", "Four.", "stop")
+
+
+@pytest.mark.parametrize(
+    ("messages", "message"),
+    [
+        ("Hi", "must be a list"),
+        ([], "must be a list"),
+        ([{"role": "user"}], "message 0"),
+        ([{"role": "robot", "content": ""}], "no robots"),
+    ],
+)
+def test_bad_messages_are_named(vocabulary, messages, message):
+    with pytest.raises(RequestError, match=message):
+        render_chat(vocabulary, messages, {})
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("chat_template.jinja", "{{ messages.__class__.__mro__ }}", "sandbox"),
+        ("chat_template.jinja", "{% if %}", "not valid Jinja"),
+        ("tokenizer.json", "{", "not a tokenizer"),
+        ("generation_config.json", "{,}", "not valid JSON"),
+    ],
+)
+def test_a_bad_file_is_named(folder, name, content, message):
+    (folder / name).write_text(content)
+    with pytest.raises(CheckpointError, match=message):
+        render_chat(load_vocabulary(locate(folder)), HELLO, {})
+
+
+@pytest.mark.hub
+def test_a_real_chat_streams_what_it_answers():
+    model = compiler.compile(weights=PUBLISHED["smollm2"], kv_pages=32, step_tokens=64)
+    messages, sampling = [{"role": "user", "content": "What is the capital of France?"}], Sampling(temperature=0)
+    done = model.chat(messages, sampling)
+    assert (done.text, done.finish_reason) == ("The capital of France is Paris.", "stop")
+    assert "".join(piece.text for piece in model.stream(messages, sampling)) == done.text

@@ -1,0 +1,63 @@
+"""The Pallas path against transformers, run beside it on the same weights. These need a GPU, and torch."""
+
+import jax
+import numpy as np
+import pytest
+
+import compiler
+from tests.reference import PUBLISHED, answers, distance, tiny
+
+pytestmark = pytest.mark.gpu
+
+
+def transformers_logits(source, tokens, dtype):
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("transformers")
+    from tests.reference.record import load
+
+    with torch.no_grad():
+        model = load(source, getattr(torch, dtype)).cuda()
+        logits = model(torch.tensor([tokens]).cuda()).logits[0].float().cpu().numpy()
+    del model
+    torch.cuda.empty_cache()
+    return logits
+
+
+def decoded_logits(model, prompt, reply):
+    """The logits after the prompt and after each token of the reply but the last, one decode step at a time."""
+    program, step = model.program, jax.jit(model.program.step, donate_argnums=1)
+    kv, rows = program.new_kv(), []
+    for start, chunk in [(0, prompt), *((len(prompt) + i, [token]) for i, token in enumerate(reply[:-1]))]:
+        logits, kv = step(model.weights, kv, program.batch([chunk], [start]))
+        rows.append(logits[0])
+    return np.array(rows)
+
+
+def assert_within_bfloat16_error(source, prompt):
+    model = compiler.compile(weights=source, kernels="pallas", kv_pages=256, max_sequences=8)
+    [done] = model.generate([prompt], compiler.Sampling(max_tokens=32, temperature=0, ignore_eos=True))
+    tokens, replying = prompt + done.tokens[:-1], slice(len(prompt) - 1, None)
+    exact, rough = (transformers_logits(source, tokens, dtype) for dtype in ("float32", "bfloat16"))
+    errors = {
+        "prefill": (distance(model.logits(tokens), exact), distance(rough, exact)),
+        "decode": (
+            distance(decoded_logits(model, prompt, done.tokens), exact[replying]),
+            distance(rough[replying], exact[replying]),
+        ),
+    }
+    chosen = exact[replying][np.arange(32), done.tokens]
+    shortfall = exact[replying].max(1) - chosen
+    print(f"(ours, transformers' bfloat16): {errors}; {np.sum(shortfall == 0)} of 32 greedy; {done.text!r}")
+    assert all(ours < 2 * theirs for ours, theirs in errors.values())
+    assert (shortfall <= 2 * np.abs(rough - exact)[replying].max(1)).all()
+
+
+@pytest.mark.hub
+def test_pythia():
+    assert_within_bfloat16_error(PUBLISHED["pythia"], answers("pythia")["tokens"])
+
+
+def test_four_layers_of_gpt_oss_at_full_width(tmp_path):
+    sizes = {"hidden": 2880, "width": 2880, "heads": 64, "kv_heads": 8, "experts": 32, "vocab": 201088, "window": 128}
+    prompt = np.random.default_rng(0).integers(0, 201088, 300).tolist()
+    assert_within_bfloat16_error(tiny.gpt_oss(**sizes).write(tmp_path), prompt)

@@ -1,0 +1,51 @@
+"""The commands, run as a user runs them."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.reference import PUBLISHED, answers
+
+ROOT = Path(__file__).parent.parent
+
+
+def specjit(*arguments, stdin=""):
+    command = [sys.executable, "-m", "compiler", *map(str, arguments)]
+    return subprocess.run(command, cwd=ROOT, input=stdin, capture_output=True, text=True, check=False)
+
+
+@pytest.mark.hub
+def test_generate_prints_text():
+    record = answers("pythia")
+    options = "--max-tokens", 24, "--temperature", 0, "--dtype", "float32", "--kernels", "xla"
+    assert specjit("generate", PUBLISHED["pythia"], record["prompt"], *options).stdout == record["text"] + "\n"
+
+
+def test_import_check_and_generate_a_batch_of_ids(tiny_gpt_oss, tmp_path):
+    (spec := tmp_path / "mine.yaml").write_text(specjit("import", tiny_gpt_oss).stdout)
+    assert "holds every parameter" in specjit("check", spec, "--weights", tiny_gpt_oss).stdout
+    record = answers("gpt_oss")
+    prompt = " ".join(map(str, record["tokens"]))
+    options = "--weights", tiny_gpt_oss, "--ids", "--max-tokens", 3, "--temperature", 0, "--dtype", "float32"
+    lines = specjit("generate", spec, prompt, prompt, *options).stdout.splitlines()
+    assert [json.loads(line)["tokens"] for line in lines] == [record["greedy"][:3]] * 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["check", "gpt-oss-2b"], "gpt-oss-20b"),
+        (["generate", "gpt-oss-20b", "Hello"], "needs weights"),
+        (["generate", "gpt-oss-20b", "Hello", "--top-p", "2"], "top_p"),
+        (["generate", "gpt-oss-20b", "Hello", "--ids"], "token ids"),
+        (["chat", "gpt-oss-20b", "--template-arg", "low"], "NAME=VALUE"),
+    ],
+)
+def test_errors_come_without_a_traceback(arguments, message):
+    result = specjit(*arguments)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr

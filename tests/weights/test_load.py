@@ -1,0 +1,47 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import compiler
+from compiler.graph.ir import Source, Weight
+from compiler.weights.binding import Mxfp4Tensor
+from compiler.weights.load import load_weights
+from pallas_kernels.matmul import mxfp4
+from tests.reference.tiny import decode_mxfp4
+
+
+class OneTensor:
+    def __init__(self, byte, scale):
+        self.tensor = Mxfp4Tensor(np.full((1, 40, 3, 16), byte, np.uint8), np.full((1, 40, 3), scale, np.uint8))
+
+    def read(self, _):
+        return self.tensor
+
+    def load(self):
+        weight = Weight((Source("layers.3.experts.down.weight", (1, 40, 96)),), "mxfp4", experts=True)
+        return mxfp4.unpack(load_weights({"w": weight}, self, jnp.dtype("float32"))["w"][0])
+
+
+def test_every_scale_code_decodes_exactly_or_is_refused():
+    accepted = []
+    for code in range(256):
+        try:
+            matrix = np.asarray(OneTensor(0x71, code).load())
+        except compiler.CheckpointError as error:
+            assert f"layers.3.experts.down.weight has the MXFP4 scale code {code}" in str(error)
+        else:
+            np.testing.assert_array_equal(matrix[:40, :96], decode_mxfp4(*OneTensor(0x71, code).tensor)[0])
+            assert not matrix[40:].any() and not matrix[:, 96:].any()
+            accepted.append(code)
+    assert accepted == list(range(34, 161))
+
+
+def test_a_block_of_zeros_may_have_any_scale_but_nan():
+    assert not OneTensor(0x80, 0).load().any()
+    with pytest.raises(compiler.CheckpointError, match="NaN"):
+        OneTensor(0, 255).load()
+
+
+def test_experts_stay_packed(tiny_gpt_oss):
+    weights = compiler.compile(weights=tiny_gpt_oss, kv_pages=4).weights
+    assert weights["layers.0.experts.down.weight"].nbytes == 8 * 128 * 192 * 17 // 32
