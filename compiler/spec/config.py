@@ -15,7 +15,7 @@ from compiler.spec.faults import Place, show
 class Config:
     path: Path
     values: dict[str, Any]
-    """The top-level fields, overlaid with those under `text_config`."""
+    """The top-level fields, overlaid with those under `text_config`. `outer_config` then holds the former."""
     text: str
 
     def place_of(self, key: str) -> Place | None:
@@ -46,7 +46,7 @@ def read_config(path: Path) -> Config:
     nested = values.get("text_config") or {}
     if not isinstance(nested, dict):
         raise SpecError(f"{path}: `text_config` must be an object, not {show(nested)}")
-    return Config(path, values | nested, text)
+    return Config(path, values | nested | ({"outer_config": values} if nested else {}), text)
 
 
 def _place(path: Path, text: str, offset: int) -> Place:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from compiler.spec.faults import Faults
 from compiler.spec.ops import Attention, Embedding, LearnedPositions, LmHead, Scale, SoftCap
 from compiler.spec.outline import Mention, Outline, Steps, Wiring
-from compiler.spec.scheme import read_scheme
 from compiler.spec.tree import Block, Residual, Spec, Sum, Use
 
 MAX_USES = 100_000
@@ -18,8 +17,6 @@ def expand(outline: Outline, faults: Faults) -> Spec:
     sizes = {name: len(list(mentions(steps))) for name, steps in outline.layer_types.items()}
     if sum(sizes[name] for name in outline.layers) > MAX_USES:
         faults.add(outline.sections["layers"].place, f"the layers use more than the limit of {MAX_USES:,} ops")
-    checkpoint = outline.sections.get("checkpoint")
-    layouts = read_scheme(checkpoint, faults) if checkpoint else ()
     faults.raise_any()
 
     header = outline.header
@@ -31,7 +28,7 @@ def expand(outline: Outline, faults: Faults) -> Spec:
         input=_block(outline.input, "input"),
         layers=tuple(_block(outline.layer_types[name], f"layers.{i}") for i, name in enumerate(outline.layers)),
         output=_block(outline.output, "output"),
-        layouts=layouts,
+        layouts=outline.layouts,
     )
 
 

@@ -8,11 +8,11 @@ from compiler.errors import SpecError
 from compiler.spec.bundled import bundled, follow
 from compiler.spec.config import Config
 from compiler.spec.document import Node, read_document, without_nulls
-from compiler.spec.faults import Faults, show
-from compiler.spec.outline import MAX_LAYERS, SPEC_KEYS, read_layers
+from compiler.spec.faults import Faults, show, suggest
+from compiler.spec.outline import MAX_LAYERS, SPEC_KEYS, read_layers, unknown_op
 from compiler.spec.scope import Scope
 
-_FAMILY_KEYS = ("match", "extends", "defaults", "let", "supports")
+_FAMILY_KEYS = ("match", "extends", "defaults", "let", "supports", "refusal")
 _MERGED_DEPTH = {"defaults": 1, "let": 1, "supports": 1, "layer_types": 1, "ops": 2}
 
 
@@ -27,8 +27,9 @@ def find_family(config: Config, faults: Faults) -> Node:
     for name, condition in conditions.items():
         if _matches(condition, config, faults):
             return families[name]
+    usable = ", ".join(name for name in conditions if "refusal" not in families[name].entries(faults))
     raise SpecError(
-        f"{config.path}: no bundled family matches {_identity(config)}. The families are {', '.join(conditions)}; "
+        f"{config.path}: no bundled family matches {_identity(config)}. The families are {usable}; "
         "for another model, write a family file and pass it as the spec."
     )
 
@@ -39,21 +40,27 @@ def fill_family(root: Node, config: Config, faults: Faults) -> Node:
     if condition and not _matches(condition, config, faults):
         raise faults.fatal(condition.place, f"this family does not match {_identity(config)}; change `match`")
     sections = _with_ancestors(root, faults, (root.place.file.resolve(),))
+    if refusal := sections.get("refusal"):
+        message = f"{_identity(config)} is not supported: {refusal.plain()}"
+        raise faults.fatal(config.place_of("model_type") or refusal.place, message)
 
     def take(key: str) -> dict[str, Node]:
         return sections.pop(key).entries(faults) if key in sections else {}
 
-    scope = Scope(config, take("defaults"), take("let"), faults)
-    for name, allowed in without_nulls(take("supports")).items():
-        _check_support(name, allowed, scope)
+    scope = Scope(config, take("defaults"), take("let"), without_nulls(take("supports")), faults)
+    for name, allowed in scope.supports.items():
+        scope.fill(Node(f"${name}", allowed.start))  # Looking a name up checks it, and no op may do so.
     faults.raise_any()
 
     ops, layer_types = take("ops"), take("layer_types")
     spec = {key: _fill_layers(node, scope) if key == "layers" else scope.fill(node) for key, node in sections.items()}
     faults.raise_any()
-    used = {name for name, _ in read_layers(spec["layers"], faults)} if "layers" in spec else set()
-    # A mistyped name keeps all the types, so that the error can suggest one.
-    kept = {name: node for name, node in layer_types.items() if name in used or not used <= layer_types.keys()}
+    used = set(read_layers(spec["layers"], faults)) if "layers" in spec else set()
+    for name, place in used:
+        if name not in layer_types:
+            faults.add(place, f"`{name}` is not under `layer_types`; {suggest(name, layer_types)}")
+    names = {name for name, _ in used}
+    kept = {name: node for name, node in layer_types.items() if name in names}
     spec["layer_types"] = scope.fill(Node(kept, root.place))
     blocks = [spec[key] for key in ("input", "layer_types", "output") if key in spec]
     spec["ops"] = Node(_fill_reachable(ops, blocks, scope), root.place)
@@ -92,17 +99,6 @@ def _merge(old: Node | None, new: Node, depth: int) -> Node:
     return replace(new, value=old.value | merged)
 
 
-def _check_support(name: str, allowed: Node, scope: Scope) -> None:
-    """Refuses a setting that would change the result and that the family does not express."""
-    values = [item.plain() for item in scope.fill(allowed).items()]
-    value = scope.fill(Node(f"${name}", allowed.start)).plain()
-    if value not in values:
-        scope.faults.add(
-            scope.config.place_of(name) or allowed.start,
-            f"`{name}` is {show(value)}, which is not supported; it can be {', '.join(map(show, values))}",
-        )
-
-
 def _fill_layers(node: Node, scope: Scope) -> Node:
     """Computes `type` once for each value of `layer`."""
     if not isinstance(run := node.value, dict) or run.keys() != {"type", "count"}:
@@ -124,17 +120,20 @@ def _fill_reachable(ops: dict[str, Node], blocks: list[Node], scope: Scope) -> d
     filled: dict[str, Node] = {}
     pending = [name for block in blocks for name in _op_names(block)]
     while pending:
-        if (name := pending.pop()) not in ops:
-            return {key: scope.fill(node) for key, node in ops.items()}  # So that the error can suggest one.
-        if name not in filled:
+        mention = pending.pop()
+        if (name := str(mention.value)) not in ops:
+            scope.faults.add(mention.place, unknown_op(name, ops))
+        elif name not in filled:
             filled[name] = scope.fill(ops[name])
             pending.extend(_op_names(filled[name]))
     return {name: filled[name] for name in ops if name in filled}
 
 
-def _op_names(node: Node) -> Iterator[str]:
+def _op_names(node: Node) -> Iterator[Node]:
     match node.value:
-        case str(name) | {"like": Node(str(name))}:
+        case str():
+            yield node
+        case {"like": Node(str()) as name}:
             yield name
         case {"op": _}:
             return

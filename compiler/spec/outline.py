@@ -1,6 +1,7 @@
 """Reads a spec as its author laid it out: named ops, layer types, and the order of the layers."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from typing import Annotated, Literal, get_args
@@ -12,10 +13,11 @@ from compiler.spec.faults import Faults, Place, show, suggest
 from compiler.spec.fields import descend, validate
 from compiler.spec.ops import Count, Fields, Op
 from compiler.spec.rules import breaches
+from compiler.spec.scheme import Layout, read_scheme
 
 MAX_LAYERS = 4096
 
-_KINDS: dict[str, type[Op]] = {
+KINDS: dict[str, type[Op]] = {
     kind: model for model in get_args(Op.__value__) for kind in get_args(model.model_fields["op"].annotation)
 }
 _NAME = re.compile(r"[\w-]+")
@@ -34,7 +36,7 @@ class Run(Fields):
 
     type: str | None = None
     pattern: tuple[str, ...] | None = None
-    count: Annotated[Count, Field(le=MAX_LAYERS)]
+    count: Annotated[Count, Field(le=MAX_LAYERS, json_schema_extra={"maximum": MAX_LAYERS})]
 
 
 SPEC_KEYS = (*Header.model_fields, "ops", "layer_types", "input", "layers", "output", "checkpoint")
@@ -71,6 +73,7 @@ class Outline:
     input: Steps
     layers: tuple[str, ...]
     output: Steps
+    layouts: tuple[Layout, ...]
     sections: dict[str, Node]
 
 
@@ -92,6 +95,7 @@ def read_outline(root: Node, default_name: str, faults: Faults) -> Outline:
     for name, place in set(layers):
         if name not in layer_types:
             faults.add(place, f"`{name}` is not under `layer_types`; {suggest(name, layer_types)}")
+    layouts = read_scheme(sections["checkpoint"], faults) if "checkpoint" in sections else ()
     if (
         header is None
         or missing
@@ -102,7 +106,7 @@ def read_outline(root: Node, default_name: str, faults: Faults) -> Outline:
         faults.raise_any()
     assert header is not None
     ops = {key: mention for key, mention in reader.ops.items() if mention}
-    return Outline(header, ops, layer_types, first, tuple(name for name, _ in layers), last, sections)
+    return Outline(header, ops, layer_types, first, tuple(name for name, _ in layers), last, layouts, sections)
 
 
 def read_layers(node: Node, faults: Faults) -> list[tuple[str, Place]]:
@@ -122,6 +126,10 @@ def read_layers(node: Node, faults: Faults) -> list[tuple[str, Place]]:
         if len(layers) > MAX_LAYERS:
             raise faults.fatal(item.place, f"more than the limit of {MAX_LAYERS:,} layers")
     return layers
+
+
+def unknown_op(key: str, defined: Iterable[str]) -> str:
+    return f"`{key}` is not under `ops`; {f'write `{{op: {key}}}`' if key in KINDS else suggest(key, defined)}"
 
 
 class _StepReader:
@@ -148,8 +156,7 @@ class _StepReader:
                 mention = self.ops[key]
                 return replace(mention, place=node.place) if mention else None
             case str(key):
-                remedy = f"write `{{op: {key}}}`" if key in _KINDS else suggest(key, self.ops)
-                self._faults.add(node.place, f"`{key}` is not under `ops`; {remedy}")
+                self._faults.add(node.place, unknown_op(key, self.ops))
             case dict(entries) if "op" in entries or "like" in entries:
                 return self._mention(node, None)
             case {"residual": body, **rest} if not rest:
@@ -173,15 +180,15 @@ class _StepReader:
         if kind is None:
             self._faults.add(node.start, "`op` is missing; name a kind of op, or copy another op with `like`")
             return None
-        if not isinstance(kind.value, str) or kind.value not in _KINDS:
-            self._faults.add(kind.place, f"unknown op {show(kind.value)}; {suggest(kind.value, _KINDS)}")
+        if not isinstance(kind.value, str) or kind.value not in KINDS:
+            self._faults.add(kind.place, f"unknown op {show(kind.value)}; {suggest(kind.value, KINDS)}")
             return None
         name = alias.value if alias else key or kind.value
         if not isinstance(name, str) or not _NAME.fullmatch(name):
             place = alias.place if alias else node.start
             self._faults.add(place, f"{show(name)} cannot be part of a path; use letters, digits, `_` and `-`")
         whole = replace(node, value=entries)
-        if (op := validate(_KINDS[kind.value], whole, self._faults)) is None:
+        if (op := validate(KINDS[kind.value], whole, self._faults)) is None:
             return None
         for field, message in breaches(op, self._hidden):
             self._faults.add(descend(whole, field.split("."))[0].place, message)

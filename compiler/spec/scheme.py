@@ -16,7 +16,7 @@ from compiler.spec.ops import Fields
 type Split = Literal["end_to_end", "per_head", "alternating"]
 
 _KEY = re.compile(r"(input|output|layers\.(\{layer\}|\d+))(\.[\w|-]+)+")
-_LAYOUT_KEYS = ("tensors", "ignore", "prefix")
+_LAYOUT_KEYS = ("tensors", "ignore", "prefix", "rename", "packed")
 
 
 class Mxfp4Suffixes(Fields):
@@ -24,6 +24,13 @@ class Mxfp4Suffixes(Fields):
 
     blocks: str
     scales: str
+
+
+class Packing(Fields):
+    """What stands for `weight` in the names of the tensors beside a matrix of uint32 words."""
+
+    scales: str
+    offsets: str
 
 
 class Source(Fields):
@@ -51,13 +58,27 @@ class Layout:
     rules: dict[str, Rule] = field(default_factory=dict)
     """By key: a parameter's path or the start of one, with `{layer}` for the index."""
     ignore: tuple[str, ...] = ()
-    """Shell patterns for tensors that hold no parameter."""
+    """Shell patterns for tensors that hold no parameter. `{layers}` stands for the number of layers."""
     prefix: str = ""
+    rename: dict[str, str] = field(default_factory=dict)
+    """What replaces the start of a name."""
+    packed: Packing | None = None
+
+    def stored_name(self, name: str) -> str:
+        start = max((start for start in self.rename if name.startswith(start)), key=len, default="")
+        return self.prefix + self.rename.get(start, "") + name.removeprefix(start)
 
     def amended_by(self, other: "Layout") -> "Layout":
         replaced = tuple(f"{key}." for key in other.rules)
         rules = {key: rule for key, rule in self.rules.items() if not key.startswith(replaced)} | other.rules
-        return Layout(other.name or self.name, rules, self.ignore + other.ignore, other.prefix or self.prefix)
+        return Layout(
+            other.name or self.name,
+            rules,
+            self.ignore + other.ignore,
+            other.prefix or self.prefix,
+            self.rename | other.rename,
+            other.packed or self.packed,
+        )
 
 
 def read_scheme(node: Node, faults: Faults) -> tuple[Layout, ...]:
@@ -89,11 +110,17 @@ def _layout(name: str, entries: dict[str, Node], faults: Faults) -> Layout:
             faults.add(node.place, f"expected text, not {show(node.value)}")
         return str(node.value)
 
+    def mapping(key: str) -> dict[str, Node]:
+        return entries[key].entries(faults) if key in entries else {}
+
     rules: dict[str, Rule] = {}
-    for key, node in (entries["tensors"].entries(faults) if "tensors" in entries else {}).items():
+    for key, node in mapping("tensors").items():
         rules |= _rules(key, node, faults)
     ignore = tuple(map(text, entries["ignore"].items())) if "ignore" in entries else ()
-    return Layout(name, rules, ignore, text(entries["prefix"]) if "prefix" in entries else "")
+    prefix = text(entries["prefix"]) if "prefix" in entries else ""
+    rename = {start: text(node) for start, node in mapping("rename").items()}
+    packed = validate(Packing, entries["packed"], faults) if "packed" in entries else None
+    return Layout(name, rules, ignore, prefix, rename, packed)
 
 
 def _rules(key: str, node: Node, faults: Faults) -> dict[str, Rule]:

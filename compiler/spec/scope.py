@@ -6,7 +6,7 @@ from typing import Any
 from compiler.spec.config import Config
 from compiler.spec.document import MAX_DEPTH, Node
 from compiler.spec.expressions import ExpressionError, evaluate
-from compiler.spec.faults import Faults, Place
+from compiler.spec.faults import Faults, Place, show
 
 MAX_STEPS = 500_000
 
@@ -28,6 +28,8 @@ class Scope:
     config: Config
     defaults: dict[str, Node]
     let: dict[str, Node]
+    supports: dict[str, Node]
+    """For some names, the only values that the family expresses."""
     faults: Faults
     local: dict[str, Any] = field(default_factory=dict)
     _meter: _Meter = field(default_factory=_Meter)
@@ -65,6 +67,17 @@ class Scope:
         return node
 
     def _lookup(self, name: str) -> Any:
+        value = self._value(name)
+        if allowed := self.supports.get(name):
+            values = [item.plain() for item in allowed.items()]
+            if value not in values:
+                self.faults.add(
+                    self.config.place_of(name) or allowed.start,
+                    f"`{name}` is {show(value)}, which is not supported; it can be {', '.join(map(show, values))}",
+                )
+        return value
+
+    def _value(self, name: str) -> Any:
         if name in self.local:
             return self.local[name]
         if name in self.let:

@@ -1,7 +1,6 @@
 """Checks a spec, and a checkpoint against it, without loading JAX or any weights."""
 
 import math
-from pathlib import Path
 
 from compiler.spec.parameters import parameter_shapes
 from compiler.weights.sources import resolve
@@ -15,10 +14,8 @@ def check(source: str, weights: str | None) -> str:
     summary = f"{spec.name} is valid: {layers}, {parameters:,} parameters, a context of {spec.context:,} tokens."
     if files is None:
         return summary
-    if weights is None and not Path(files.name).is_dir():
-        return f"{summary}\nIts tensors were not compared; `--weights {files.name}` downloads and compares them."
 
-    from compiler.weights.binding import bind  # Imports NumPy, which a spec alone does without.
+    from compiler.weights.binding import layout_of  # Imports NumPy, which a spec alone does without.
 
-    layout = bind(spec, files).layout
+    layout = layout_of(spec, files)
     return f"{summary}\n{files.name} holds every parameter{f', in the {layout} layout' if layout else ''}."

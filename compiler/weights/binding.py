@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from pathlib import Path
 
 import numpy as np
 
@@ -11,19 +11,12 @@ from compiler.errors import CheckpointError
 from compiler.spec.ops import Format, Moe
 from compiler.spec.scheme import Layout
 from compiler.spec.tree import Spec
-from compiler.weights.checkpoint import Header, read_headers, reading
+from compiler.weights.checkpoint import Header, fetch_shards, read_headers, reading
+from compiler.weights.encodings import Encoded, Mxfp4Tensor
 from compiler.weights.files import Files
 from compiler.weights.placement import Placement, place
-from compiler.weights.transforms import Extraction
 
 _MOST_SHOWN = 12
-
-
-class Mxfp4Tensor(NamedTuple):
-    blocks: np.ndarray
-    """uint8 `[..., out, in / 32, 16]`: two codes in a byte, low nibble first."""
-    scales: np.ndarray
-    """uint8 `[..., out, in / 32]`: each block is multiplied by `2 ** (scale - 127)`."""
 
 
 @dataclass(frozen=True)
@@ -32,26 +25,42 @@ class Binding:
     """The name of the layout that was recognised. Empty if the scheme has only one."""
     formats: dict[str, Format]
     """How the experts are stored, by the path of each moe."""
-    _extractions: dict[str, tuple[Extraction, ...]]
-    _headers: dict[str, Header]
+    _parameters: dict[str, Encoded]
+    _shards: dict[str, Path]
+    """By tensor."""
 
     def read(self, parameter_path: str) -> np.ndarray | Mxfp4Tensor:
-        """One parameter, in the shape that `parameter_shapes` gives it and the type that it is stored in."""
-        with reading(self._headers) as reader:
-            arrays = [extraction.read(reader) for extraction in self._extractions[parameter_path]]
-        return arrays[0] if len(arrays) == 1 else Mxfp4Tensor(*arrays)
+        """One parameter, in the shape that `parameter_shapes` gives it and the type that it is stored in.
+
+        Of quantised ones, only MXFP4 experts stay so. The others are expanded to float32.
+        """
+        encoded = self._parameters[parameter_path]
+        with reading(self._shards) as reader:
+            return encoded.decode(*(extraction.read(reader) for extraction in encoded.extractions))
 
 
 def bind(spec: Spec, files: Files) -> Binding:
-    """Recognises the checkpoint's layout from its headers, or says how the nearest layout differs."""
+    """Shards are downloaded only once their headers are known to fit."""
+    headers = read_headers(files)
+    layout, placement = _recognise(spec, files, headers)
+    formats = {use.path: _format(use.path, placement) for use in spec.uses() if isinstance(use.op, Moe)}
+    return Binding(layout.name, formats, placement.parameters, fetch_shards(files, headers))
+
+
+def layout_of(spec: Spec, files: Files) -> str:
+    """The name of the layout that `bind` would find. No shard is downloaded."""
+    return _recognise(spec, files, read_headers(files))[0].name
+
+
+def _recognise(spec: Spec, files: Files, headers: dict[str, Header]) -> tuple[Layout, Placement]:
+    """The first layout that fits the headers. The error says how the nearest one differs."""
     if not spec.layouts:
         raise CheckpointError(
             f"the spec {spec.name} has no `checkpoint:` to name its tensors; add one, or use random weights"
         )
-    headers = read_headers(files)
-    placements = [(layout, place(spec, layout)) for layout in spec.layouts]
+    placements = [(layout, place(spec, layout, headers)) for layout in spec.layouts]
     layout, placement, differences = min(
-        ((layout, placement, _differences(layout, placement, headers)) for layout, placement in placements),
+        ((layout, placement, _differences(spec, layout, placement, headers)) for layout, placement in placements),
         key=lambda candidate: sum(map(len, candidate[2].values())),
     )
     if any(differences.values()):
@@ -61,12 +70,12 @@ def bind(spec: Spec, files: Files) -> Binding:
             lines += [f"{title} ({len(items)}):", *_condensed(items)] if items else []
         lines.append("Check that the spec describes this model. Tensors that do not matter go under `ignore`.")
         raise CheckpointError("\n".join(lines))
-    formats = {use.path: _format(use.path, placement) for use in spec.uses() if isinstance(use.op, Moe)}
-    return Binding(layout.name, formats, placement.extractions, headers)
+    return layout, placement
 
 
-def _differences(layout: Layout, placement: Placement, headers: dict[str, Header]) -> dict[str, list[str]]:
-    wanted = {name: one for several in placement.extractions.values() for one in several for name in one.names}
+def _differences(spec: Spec, layout: Layout, placement: Placement, headers: dict[str, Header]) -> dict[str, list[str]]:
+    wanted = {name: one for each in placement.parameters.values() for one in each.extractions for name in one.names}
+    ignored = [pattern.replace("{layers}", str(len(spec.layers))) for pattern in layout.ignore]
     present = [(name, want, headers[name]) for name, want in wanted.items() if name in headers]
     return {
         "Parameters without a tensor": placement.problems,
@@ -74,7 +83,7 @@ def _differences(layout: Layout, placement: Placement, headers: dict[str, Header
         "Unexpected tensors": [
             name
             for name in sorted(headers.keys() - wanted.keys() - placement.spare)
-            if not any(fnmatchcase(name, pattern) for pattern in layout.ignore)
+            if all(headers[name].shape) and not any(fnmatchcase(name, pattern) for pattern in ignored)
         ],
         "Wrong shapes": [
             f"{name} is {list(found.shape)}, but the spec needs {list(want.stored_shape)}"
@@ -99,8 +108,8 @@ def _condensed(items: list[str]) -> list[str]:
 
 
 def _format(moe: str, placement: Placement) -> Format:
-    matrices = (placement.extractions.get(f"{moe}.{name}.weight") for name in ("gate", "up", "down"))
-    packed = {len(extractions) > 1 for extractions in matrices if extractions}
-    if len(packed) > 1:
+    matrices = (placement.parameters.get(f"{moe}.{name}.weight") for name in ("gate", "up", "down"))
+    formats = {matrix.format for matrix in matrices if matrix}
+    if len(formats) > 1:
         raise CheckpointError(f"{moe}: the scheme mixes mxfp4 and dense matrices; an op's experts share one format")
-    return "mxfp4" if packed.pop() else "dense"
+    return formats.pop()

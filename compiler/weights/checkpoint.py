@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from compiler.errors import CheckpointError
 from compiler.spec.parameters import Shape
-from compiler.weights.files import Files
+from compiler.weights.files import Contents, Files
 
 _INDEX = "model.safetensors.index.json"
 _OTHER_FORMATS = (".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack")
@@ -21,45 +21,47 @@ _OTHER_FORMATS = (".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack")
 
 @dataclass(frozen=True)
 class Header:
-    shard: Path
+    shard: str
     dtype: str
     shape: Shape
 
 
 def read_headers(files: Files) -> dict[str, Header]:
-    """Every tensor's place, type and shape. No values are read."""
+    """Every tensor's shard, type and shape. No values are read, nor downloaded."""
     headers: dict[str, Header] = {}
     problems = []
-    for name in _shard_names(files):
-        if (shard := files.find(name)) is None:
-            problems.append(f"{files.name}: the shard {name} is missing; download it again")
-            continue
+    for shard in _shard_names(files):
         try:
-            with _open(shard) as file:
-                slices = {tensor: file.get_slice(tensor) for tensor in file.keys()}  # noqa: SIM118
-                found = {key: Header(shard, s.get_dtype(), tuple(s.get_shape())) for key, s in slices.items()}
+            found = {name: Header(shard, *entry) for name, entry in _contents(files, shard).items()}
         except CheckpointError as error:
             problems.append(str(error))
             continue
         if repeated := min(found.keys() & headers.keys(), default=None):
-            problems.append(f"{repeated} is in both {headers[repeated].shard} and {shard}; remove the stale file")
+            first = headers[repeated].shard
+            problems.append(f"{files.name}: {repeated} is in both {first} and {shard}; remove the stale file")
         headers |= found
     if problems:
         raise CheckpointError("\n".join(problems))
     return headers
 
 
+def fetch_shards(files: Files, headers: dict[str, Header]) -> dict[str, Path]:
+    """The local file of each tensor."""
+    paths = {shard: _fetch(files, shard) for shard in sorted({header.shard for header in headers.values()})}
+    return {name: paths[header.shard] for name, header in headers.items()}
+
+
 class Reader:
     """Copies tensors out of the shards that it has mapped so far."""
 
-    def __init__(self, headers: dict[str, Header], stack: ExitStack) -> None:
-        self._headers = headers
+    def __init__(self, shards: dict[str, Path], stack: ExitStack) -> None:
+        self._shards = shards
         self._stack = stack
         self._open: dict[Path, Any] = {}
 
     def read(self, name: str, index: int | None = None) -> np.ndarray:
         """A tensor, or one entry of its first axis."""
-        shard = self._headers[name].shard
+        shard = self._shards[name]
         if shard not in self._open:
             self._open[shard] = self._stack.enter_context(_open(shard))
         file = self._open[shard]
@@ -67,10 +69,24 @@ class Reader:
 
 
 @contextmanager
-def reading(headers: dict[str, Header]) -> Iterator[Reader]:
+def reading(shards: dict[str, Path]) -> Iterator[Reader]:
     """Shards are unmapped on exit, so that what was read does not stay resident."""
     with ExitStack() as stack:
-        yield Reader(headers, stack)
+        yield Reader(shards, stack)
+
+
+def _contents(files: Files, shard: str) -> Contents:
+    if (remote := files.peek(shard)) is not None:
+        return remote
+    with _open(_fetch(files, shard)) as file:
+        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        return {name: (tensor.get_dtype(), tuple(tensor.get_shape())) for name, tensor in slices.items()}
+
+
+def _fetch(files: Files, shard: str) -> Path:
+    if path := files.find(shard):
+        return path
+    raise CheckpointError(f"{files.name}: the shard {shard} is missing; download it again")
 
 
 def _open(shard: Path) -> Any:
@@ -88,7 +104,7 @@ def _open(shard: Path) -> Any:
 def _shard_names(files: Files) -> list[str]:
     if index := files.find(_INDEX):
         return _indexed_shards(index)
-    if files.find("model.safetensors"):
+    if files.peek("model.safetensors") is not None or files.find("model.safetensors"):
         return ["model.safetensors"]
     listing = files.listing()
     if shards := [name for name in listing if name.endswith(".safetensors") and not name.startswith(".")]:

@@ -11,6 +11,9 @@ from compiler.errors import CheckpointError
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _LFS_POINTER = b"version https://git-lfs"
 
+type Contents = dict[str, tuple[str, tuple[int, ...]]]
+"""The type and the shape of each tensor in a shard."""
+
 
 class Files(ABC):
     name: str
@@ -29,6 +32,10 @@ class Files(ABC):
         if start == _LFS_POINTER:
             raise CheckpointError(f"{path} is a git-lfs pointer, not the file itself; run `git lfs pull` in its folder")
         return path
+
+    def peek(self, shard: str) -> Contents | None:
+        """What a shard holds, if that can be learnt at less cost than by `find`."""
+        return None
 
     @abstractmethod
     def listing(self) -> list[str]:
@@ -77,6 +84,17 @@ class _Repository(Files):
     def _revision(self) -> str | None:
         return self._snapshot.name if self._snapshot else None
 
+    def peek(self, shard: str) -> Contents | None:
+        from huggingface_hub import parse_safetensors_file_metadata, try_to_load_from_cache
+
+        if self._offline or try_to_load_from_cache(self.name, shard, revision=self._revision):
+            return None
+        try:
+            tensors = parse_safetensors_file_metadata(self.name, shard, revision=self._revision).tensors
+        except Exception:  # `find` meets the same failure, and names its cause.
+            return None
+        return {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items()}
+
     def listing(self) -> list[str]:
         from huggingface_hub import list_repo_files
 
@@ -99,11 +117,13 @@ class _Repository(Files):
                 f"{self.name} is gated; accept its terms at https://huggingface.co/{self.name}, then `hf auth login`"
             ) from None
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            raise CheckpointError(
-                f"`{self.name}` is not a folder, nor a model on the Hugging Face hub; "
-                "check the spelling, or run `hf auth login` if it is private"
-            ) from None
-        except errors.LocalEntryNotFoundError:
+            raise self._unknown() from None
+        except errors.LocalEntryNotFoundError as error:
+            # A mirror answers a plain 404, which the client takes for a lost connection.
+            if isinstance(cause := error.__cause__, errors.HfHubHTTPError) and cause.response.status_code == 404:
+                if self._snapshot:
+                    return None
+                raise self._unknown() from None
             self._offline = True
             # A cached model stays usable without the optional files that were never asked for.
             if self._snapshot is None or filename.endswith("safetensors"):
@@ -113,6 +133,12 @@ class _Repository(Files):
             return None
         except Exception as error:
             raise CheckpointError(f"{self.name}: cannot download {filename}: {_first_line(error)}") from error
+
+    def _unknown(self) -> CheckpointError:
+        return CheckpointError(
+            f"`{self.name}` is not a folder, nor a model on the Hugging Face hub; "
+            "check the spelling, or run `hf auth login` if it is private"
+        )
 
     def _unreachable(self, subject: str) -> CheckpointError:
         return CheckpointError(

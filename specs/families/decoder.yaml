@@ -7,16 +7,22 @@ defaults:
   hidden_act: silu
   rms_norm_eps: 1e-6
   attention_bias: false
-  mlp_bias: false
   tie_word_embeddings: false
   rope_theta: 10000
   rope_scaling: null
   rope_parameters: null
   original_max_position_embeddings: null
-  quantization_config: null
+  partial_rotary_factor: 1
+  sliding_window: null
+  layer_types: null
+  is_causal: true
+  quantization: null
+  quantization_config: $quantization
 
 supports:
   rope_type: [default, linear, llama3, yarn, longrope]
+  partial_rotary: [1]
+  is_causal: [true]
   quant_method: [null]
 
 let:
@@ -24,20 +30,29 @@ let:
   quant_method: $(quantization_config and (quantization_config.quant_method or 'unnamed') or null)
 
   activations: {silu: silu, swish: silu, relu: relu, relu2: relu2, gelu: gelu, gelu_python: gelu,
-    gelu_new: gelu_tanh, gelu_fast: gelu_tanh, gelu_pytorch_tanh: gelu_tanh}
+    gelu_new: gelu_tanh, gelu_fast: gelu_tanh, gelu_pytorch_tanh: gelu_tanh,
+    gelu_python_tanh: gelu_tanh, gelu_accurate: gelu_tanh}
   gated_kinds: {silu: swiglu, gelu: geglu, gelu_tanh: geglu_tanh, relu: reglu, relu2: reglu2}
   activation: $(activations[hidden_act])
   gated_activation: $(gated_kinds[activation])
 
+  # These two choose each layer's type, and may depend on `layer`.
+  windowed: false
+  routed: false
+  layer_type: $(('sliding_sparse' if routed else 'sliding') if windowed else 'sparse' if routed else 'dense')
+  is_sliding: {sliding_attention: true, full_attention: false}
+  listed_as_sliding: $(is_sliding[layer_types[layer]])
+
   rope_config: $(rope_scaling or rope_parameters)
-  rope_type: $(rope_config.rope_type or rope_config.type or 'default')
-  rope_fraction: 1
+  rope_type: $(rope_config.rope_type or rope_config.type or rope_config.full_attention and 'per layer type' or 'default')
+  theta: $(rope_config.rope_theta or rope_parameters.rope_theta or rope_theta)
+  partial_rotary: $(rope_config.partial_rotary_factor or partial_rotary_factor)
   rope_original: $(original_max_position_embeddings or rope_config.original_max_position_embeddings
     or max_position_embeddings)
   rope_factor: $(rope_config.factor or max_position_embeddings / rope_original)
   rope:
-    theta: $(rope_config.rope_theta or rope_theta)
-    dims: $(int(head_dim * rope_fraction) if rope_fraction != 1 else null)
+    theta: $theta
+    dims: $(int(head_dim * partial_rotary) if partial_rotary != 1 else null)
     linear: $(linear if rope_type == 'linear' else null)
     llama3: $(llama3 if rope_type == 'llama3' else null)
     yarn: $(yarn if rope_type == 'yarn' else null)
@@ -81,11 +96,16 @@ ops:
     head_dim: $head_dim
     bias: $attention_bias
     rope: $rope
-  mlp: {op: mlp, width: $intermediate_size, activation: $gated_activation, bias: $mlp_bias}
+  local: {like: attention, as: attention, window: $sliding_window}
+  mlp: {op: mlp, width: $intermediate_size, activation: $gated_activation}
+  experts: {op: moe, experts: $num_local_experts, width: $intermediate_size, activation: $gated_activation}
 
 layer_types:
   dense: [residual: [attention_norm, attention], residual: [mlp_norm, mlp]]
+  sparse: [residual: [attention_norm, attention], residual: [experts_norm, experts]]
+  sliding: [residual: [attention_norm, local], residual: [mlp_norm, mlp]]
+  sliding_sparse: [residual: [attention_norm, local], residual: [experts_norm, experts]]
 
 input: [{op: embedding}]
-layers: {type: dense, count: $num_hidden_layers}
+layers: {type: $layer_type, count: $num_hidden_layers}
 output: [final_norm, {op: lm_head, tied: $tie_word_embeddings}]

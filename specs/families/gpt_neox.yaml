@@ -10,9 +10,14 @@ defaults:
   rotary_emb_base: 10000
   rotary_pct: 0.25
 
+supports:
+  partial_rotary: null
+
 let:
+  head_dim: $(hidden_size // num_attention_heads)
+  num_key_value_heads: $num_attention_heads
   rope_theta: $rotary_emb_base
-  rope_fraction: $(rope_config.partial_rotary_factor or rotary_pct)
+  partial_rotary_factor: $rotary_pct
 
 ops:
   attention_norm: {op: layer_norm, eps: $layer_norm_eps, bias: true}

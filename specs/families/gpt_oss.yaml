@@ -8,30 +8,30 @@ defaults:
   rms_norm_eps: 1e-5
   attention_bias: true
   sliding_window: 128
-  layer_types: null
+  num_experts: 128
   num_local_experts: $num_experts
-  num_experts_per_tok: 4
+  experts_per_token: 4
+  num_experts_per_tok: $experts_per_token
   swiglu_alpha: 1.702
   swiglu_limit: 7
   rope_theta: 150000
 
 supports:
-  quant_method: [null, mxfp4]
+  quant_method: [null, mxfp4, affine]
 
 let:
+  # MLX has a `mode` for a method, and its first versions had only the affine one.
+  quant_method: $(quantization_config.quant_method or quantization_config.mode
+    or (('affine' if quantization_config.group_size else 'unnamed') if quantization_config else null))
   rope_config: $(rope_scaling or rope_parameters or published_rope)
   published_rope: {rope_type: yarn, factor: 32, original_max_position_embeddings: 4096, truncate: false}
-  type_names: {sliding_attention: sliding, full_attention: full}
+  windowed: $(listed_as_sliding if layer_types else layer % 2 == 0)
 
 ops:
   attention: {sinks: true}
-  local: {like: attention, as: attention, window: $sliding_window}
   experts:
-    op: moe
-    experts: $num_local_experts
-    width: $intermediate_size
     bias: true
-    format: $(quant_method or 'dense')
+    format: $('mxfp4' if quant_method == 'mxfp4' else 'dense')
     router: {top_k: $num_experts_per_tok, bias: true}
     activation: {kind: swiglu, alpha: $swiglu_alpha, clamp: $swiglu_limit, up_offset: 1}
 
@@ -41,5 +41,5 @@ layer_types:
 
 layers:
   count: $num_hidden_layers
-  type: $(type_names[layer_types[layer]] if layer_types else 'full' if layer % 2 else 'sliding')
+  type: $('sliding' if windowed else 'full')
 checkpoint: gpt-oss

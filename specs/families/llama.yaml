@@ -1,5 +1,11 @@
 match: {model_type: llama}
 extends: decoder
+
 defaults:
   max_position_embeddings: 2048
+  mlp_bias: false
+
+ops:
+  mlp: {bias: $mlp_bias}
+
 checkpoint: llama

@@ -11,6 +11,7 @@ PUBLISHED = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
     "pythia": "EleutherAI/pythia-14m",
+    "gpt2": "openai-community/gpt2",
 }
 
 

@@ -3,16 +3,21 @@
 With torch and transformers installed, run from the repository root: python -m tests.reference.record [NAME ...]
 """
 
+import copy
+import json
 import sys
 import tempfile
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Mxfp4Config
+from safetensors import safe_open
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Mxfp4Config, RepetitionPenaltyLogitsProcessor
 
-from tests.reference import FOLDER, PUBLISHED, tiny
+from tests.reference import FOLDER, PUBLISHED, distance, families, tiny
 
 PROMPT = (
     "The lighthouse keeper climbed the 112 steps every evening, lit the lamp, and wrote the weather in a "
@@ -21,6 +26,8 @@ PROMPT = (
 TINY_PROMPT_LENGTH = 57
 GREEDY_TOKENS = 24
 KEPT_LOGITS = 512
+FAMILY_PROMPT_LENGTH = 37
+NOTICEABLE = 1e-3
 
 
 def load(source: str | Path, dtype: torch.dtype = torch.float32) -> Any:
@@ -43,17 +50,18 @@ def logits_of(model: Any, tokens: list[int]) -> torch.Tensor:
     return model(torch.tensor([tokens])).logits[0].float()
 
 
-def continue_greedily(model: Any, tokens: list[int]) -> list[int]:
+def continue_greedily(model: Any, tokens: list[int], penalty: float) -> list[int]:
     """Unlike `generate`, this heeds neither the generation config nor the end of text."""
     cache, pending, greedy = None, tokens, []
     for _ in range(GREEDY_TOKENS):
         result = model(torch.tensor([pending]), past_key_values=cache, use_cache=True)
-        cache, pending = result.past_key_values, [int(result.logits[0, -1].argmax())]
+        scores = RepetitionPenaltyLogitsProcessor(penalty)(torch.tensor([tokens + greedy]), result.logits[:, -1])
+        cache, pending = result.past_key_values, [int(scores.argmax())]
         greedy += pending
     return greedy
 
 
-def observe(model: Any, tokens: list[int]) -> dict[str, Any]:
+def observe(model: Any, tokens: list[int], penalty: float = 1.0) -> dict[str, Any]:
     logits = logits_of(model, tokens)
     vocab_ids = np.sort(np.random.default_rng(0).permutation(logits.shape[1])[:KEPT_LOGITS])
     return {
@@ -61,7 +69,7 @@ def observe(model: Any, tokens: list[int]) -> dict[str, Any]:
         "vocab_ids": vocab_ids,
         "logits": logits.numpy()[:, vocab_ids],
         "logsumexp": logits.logsumexp(-1).numpy(),
-        "greedy": continue_greedily(model, tokens),
+        "greedy": continue_greedily(model, tokens, penalty),
     }
 
 
@@ -81,8 +89,80 @@ def record_tiny(name: str) -> dict[str, Any]:
         return observe(model, tiny.random_bytes("prompt", (TINY_PROMPT_LENGTH,)).tolist())
 
 
+def record_family(name: str) -> dict[str, Any]:
+    case = families.MODELS[name]
+    tokens = (tiny.random_bytes("prompt", (FAMILY_PROMPT_LENGTH,)) % families.SIZES["vocab_size"]).tolist()
+    with tempfile.TemporaryDirectory() as temporary:
+        config, shapes = saved_form(case, Path(temporary, "saved"))
+        folder = families.seeded(config, shapes).write(Path(temporary, "seeded"))
+        model = load(folder)
+        record = observe(model, tokens, families.PENALTY)
+        if idle := [*idle_vectors(model, tokens), *idle_settings(case, folder, tokens)]:
+            raise RuntimeError(f"{name} would pass with these wrong: {idle}")
+    result = model(torch.tensor([tokens + record["greedy"]]), output_hidden_states=True)
+    chosen = result.logits[0, len(tokens) - 1 : -1].log_softmax(-1)[range(GREEDY_TOKENS), record["greedy"]]
+    record |= {"config": json.dumps(config), "shapes": json.dumps(shapes), "logprobs": chosen.numpy()}
+    if name == "phi":
+        record["hidden_states"] = torch.cat(result.hidden_states)[:, : len(tokens)].numpy()
+    return record
+
+
+def saved_form(case: families.Model, folder: Path) -> tuple[dict[str, Any], dict[str, list[int]]]:
+    """The config and the tensors' shapes, as `save_pretrained` writes them."""
+    settings = case.settings if "text_config" in case.settings else families.SIZES | case.settings
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(case.model_type, **copy.deepcopy(settings)))
+    model.save_pretrained(folder, save_original_format=not case.fused)
+    with safe_open(folder / "model.safetensors", "pt") as file:
+        shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+    return json.loads((folder / "config.json").read_text()), shapes
+
+
+def idle_vectors(model: Any, tokens: list[int]) -> Iterator[str]:
+    """The norm weights, biases and sinks that could be replaced by ones or zeros unnoticed."""
+    logits = logits_of(model, tokens).numpy()
+    for name, tensor in model.state_dict().items():
+        if (tensor.ndim == 1 or "bias" in name) and not any(part in name for part in ("vision", "multi_modal")):
+            kept = tensor.clone()
+            tensor.fill_(name.endswith("weight"))
+            if distance(logits_of(model, tokens).numpy(), logits) < NOTICEABLE:
+                yield name
+            tensor.copy_(kept)
+
+
+def idle_settings(case: families.Model, folder: Path, tokens: list[int]) -> Iterator[str]:
+    """The caps, clamps, multipliers, epsilons and windows that could be doubled unnoticed."""
+    logits = logits_of(load(folder), tokens).numpy()
+    config = json.loads((folder / "config.json").read_text())
+    for key, value in case.settings.items():
+        if isinstance(value, float) or key == "sliding_window":
+            (folder / "config.json").write_text(json.dumps(config | {key: 2 * value}))
+            if distance(logits_of(load(folder), tokens).numpy(), logits) < NOTICEABLE:
+                yield key
+
+
+def record_mlx() -> dict[str, Any]:
+    """One matrix in each of MLX's quantisations, and what MLX expands it to. This alone needs the `mlx` package."""
+    import mlx.core as mx
+
+    matrix, record = mx.array(np.random.default_rng(0).normal(size=(3, 128)), mx.float32), {}
+    modes = {f"affine{bits}": {"bits": bits, "group_size": 32 if bits % 2 else 64} for bits in (2, 3, 4, 5, 6, 8)}
+    for name, options in (modes | {"mxfp4": {"mode": "mxfp4"}}).items():
+        parts = mx.quantize(matrix, **options)
+        record |= {
+            f"{name}.{key}": np.array(part) for key, part in zip(("weight", "scales", "biases"), parts, strict=False)
+        }
+        record[name] = np.array(mx.dequantize(*parts, **options).astype(mx.float32))
+    return record
+
+
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    for name in sys.argv[1:] or [*tiny.CHECKPOINTS, *PUBLISHED]:
-        np.savez_compressed(FOLDER / f"{name}.npz", **(record_published if name in PUBLISHED else record_tiny)(name))
+    recorders = {
+        **{name: partial(record_tiny, name) for name in tiny.CHECKPOINTS},
+        **{name: partial(record_published, name) for name in PUBLISHED},
+        **{f"recorded/{name}": partial(record_family, name) for name in families.MODELS},
+        "recorded/mlx": record_mlx,
+    }
+    for name in sys.argv[1:] or recorders:
+        np.savez_compressed(FOLDER / f"{name}.npz", **recorders[name]())
         print("recorded", name)

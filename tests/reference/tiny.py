@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-_TYPE_NAMES = {np.dtype(np.uint8): "U8", np.dtype(np.uint16): "BF16", np.dtype(np.float32): "F32"}
+_TYPE_NAMES = {"uint8": "U8", "uint16": "BF16", "uint32": "U32", "float32": "F32"}
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
 Tensors = dict[str, np.ndarray]
@@ -159,7 +159,7 @@ def _write_shard(path: Path, tensors: Tensors) -> None:
     offset = 0
     for name, array in tensors.items():
         span = [offset, offset := offset + array.nbytes]
-        entries[name] = {"dtype": _TYPE_NAMES[array.dtype], "shape": array.shape, "data_offsets": span}
+        entries[name] = {"dtype": _TYPE_NAMES[array.dtype.name], "shape": array.shape, "data_offsets": span}
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
     with path.open("wb") as file:

@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -11,7 +12,7 @@ import pytest
 from compiler.errors import Error
 from compiler.tools.check import check
 from compiler.weights.sources import literal, resolve
-from tests.reference import tiny
+from tests.reference import families, tiny
 
 
 @pytest.fixture
@@ -55,8 +56,14 @@ def test_mistyped_names(spec, weights, message):
         resolve(spec, weights)
 
 
+CHECK = "import sys; from compiler.tools.check import check; print(check(sys.argv[1], None))"
+BIND = (
+    "import sys, compiler.weights.binding as b, compiler.weights.sources as s; b.bind(*s.resolve(sys.argv[1], None));"
+)
+
+
 class Hub(SimpleHTTPRequestHandler):
-    """Serves one folder as the repository `owner/model`."""
+    """Serves one folder as `owner/model`, and as `mirror/model`, whose errors carry no code."""
 
     def send_head(self):
         repository, _, rest = self.path[1:].partition("/resolve/")
@@ -64,10 +71,11 @@ class Hub(SimpleHTTPRequestHandler):
         status, code = {"owner/model": (404, "EntryNotFound"), "owner/gated": (403, "GatedRepo")}.get(
             repository, (404, "RepoNotFound")
         )
-        if repository == "owner/model" and Path(self.translate_path(self.path)).is_file():
+        if repository.endswith("/model") and Path(self.translate_path(self.path)).is_file():
             return super().send_head()
         self.send_response(status)
-        self.send_header("X-Error-Code", code)
+        if repository.startswith("owner/"):
+            self.send_header("X-Error-Code", code)
         return self.end_headers()
 
     def end_headers(self):
@@ -80,7 +88,7 @@ class Hub(SimpleHTTPRequestHandler):
 def check_on_hub(folder, tmp_path):
     """huggingface_hub reads its settings once, on import, so each check gets a process of its own."""
 
-    def run(name, offline=False):
+    def run(name, offline=False, download=False):
         settings = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "home"),
@@ -88,7 +96,7 @@ def check_on_hub(folder, tmp_path):
             "NO_PROXY": "127.0.0.1",
         }
         inherited = {key: value for key, value in os.environ.items() if not key.startswith(("HF_", "HUGGING"))}
-        command = [sys.executable, "-c", f"from compiler.tools.check import check; print(check({name!r}, {name!r}))"]
+        command = [sys.executable, "-c", (BIND if download else "") + CHECK, name]
         result = subprocess.run(command, env=inherited | settings, cwd=Path(__file__).parents[2], capture_output=True)
         return (result.stdout or result.stderr).decode().splitlines()[-1]
 
@@ -103,10 +111,23 @@ def test_only_indexed_shards_are_downloaded_and_they_work_offline(check_on_hub, 
     (folder / "consolidated.safetensors").write_text("another copy")
     assert "hub cannot be reached" in check_on_hub("owner/model", offline=True)
     assert "holds every parameter" in check_on_hub("owner/model")
+    assert not list(tmp_path.glob("home/**/*.safetensors")), "checking reads only the headers"
+    assert "holds every parameter" in check_on_hub("owner/model", download=True)
     assert {path.name for path in tmp_path.glob("home/hub/*/snapshots/*/*")} == needed
     assert "holds every parameter" in check_on_hub("owner/model", offline=True)
 
 
-@pytest.mark.parametrize(("name", "message"), [("owner/gated", "is gated"), ("owner/typo", "check the spelling")])
+def test_a_mirror_that_lacks_the_index_is_not_taken_for_offline(check_on_hub, folder):
+    shutil.rmtree(folder)
+    families.write_checkpoint("llama", folder)
+    (folder / "model.safetensors.index.json").unlink()
+    (folder / "model-00000.safetensors").rename(folder / "model.safetensors")
+    assert "holds every parameter" in check_on_hub("mirror/model", download=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("owner/gated", "is gated"), ("owner/typo", "check the spelling"), ("mirror/typo", "check the spelling")],
+)
 def test_hub_refusals_name_their_cause(check_on_hub, name, message):
     assert message in check_on_hub(name)

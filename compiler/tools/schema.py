@@ -1,0 +1,119 @@
+"""The JSON Schema of a literal spec, from which editors complete and check one."""
+
+import json
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.json_schema import GenerateJsonSchema, models_json_schema
+
+from compiler.spec.bundled import bundled
+from compiler.spec.document import REAL
+from compiler.spec.outline import KINDS, Header, Run
+from compiler.spec.scheme import Packing, Source
+
+type Json = dict[str, Any]
+
+_TEXT: Json = {"type": "string"}
+_NULL: Json = {"type": "null"}
+# To some YAML readers, `131_072` and `1e-5` are text.
+_NUMERAL: Json = {"type": "string", "pattern": f"^{REAL.pattern}"}
+_NAMING: Json = {
+    "like": _TEXT | {"description": "Copies an op. Each key given replaces the copied one whole; null removes it."},
+    "as": {"type": ["string", "null"], "description": "The last part of the path that its parameters are under."},
+}
+
+
+def schema() -> str:
+    """It covers each field's type. What fields must satisfy together is left to `specjit check`."""
+    definitions = _models()
+    header = definitions.pop("Header")
+    sections = {
+        "ops": _mapping_of(_ref("Op")) | {"description": "Named ops."},
+        "layer_types": _mapping_of(_ref("Block")) | {"description": "Named blocks."},
+        "input": _ref("Block") | {"description": "A block that starts with the embedding."},
+        "layers": _one_or_more({"anyOf": [_TEXT, _ref("Run")]}) | {"description": "Layer types, or runs of them."},
+        "output": _ref("Block") | {"description": "A block that holds the `lm_head`."},
+        "checkpoint": _ref("Scheme") | {"description": "The scheme that names the tensors."},
+    }
+    document = {
+        "$schema": GenerateJsonSchema.schema_dialect,
+        "title": "specjit spec",
+        **_closed(header["properties"] | sections),
+        "required": ["version", "hidden", "vocab", "context", "layer_types", "input", "layers", "output"],
+        "$defs": definitions | _blocks() | _schemes(),
+    }
+    return json.dumps(document, indent=2)
+
+
+def _models() -> Json:
+    """The models' own schemas, amended for what the loader does before it validates: nulls, copies and shorthands."""
+    models: list[type[BaseModel]] = [*dict.fromkeys(KINDS.values()), Header, Run, Source, Packing]
+    definitions = models_json_schema([(model, "validation") for model in models])[1]["$defs"]
+    for name, definition in definitions.items():
+        if definition.get("type") in ("integer", "number"):
+            definitions[name] = {"anyOf": [definition, _NUMERAL]}
+        for key, field in definition.get("properties", {}).items():
+            field.pop("title", None)
+            if key not in definition.get("required", ()):
+                definition["properties"][key] = _nullable(field)
+    for name in {model.__name__ for model in KINDS.values()}:
+        definition = definitions[name]
+        definition["properties"] |= _NAMING
+        if required := definition.pop("required", None):
+            definition["anyOf"] = [{"required": required}, {"required": ["like"]}]
+    activation = definitions["Activation"]
+    definitions["Activation"] = {"anyOf": [activation["properties"]["kind"], activation]}
+    return definitions
+
+
+def _blocks() -> Json:
+    kinds = {kind: _ref(model.__name__) for kind, model in KINDS.items()}
+    by_kind = [
+        {"if": {"required": ["op"], "properties": {"op": {"const": kind}}}, "then": fields}
+        for kind, fields in kinds.items()
+    ]
+    # A copy's kind is that of another op, where a schema cannot look.
+    copy = {"if": {"required": ["op"]}, "else": {"required": ["like"], "anyOf": list(kinds.values())}}
+    residual = _ref("Block") | {"description": "Adds its input to the result of a block."}
+    branches = {"type": "array", "items": _ref("Block"), "minItems": 2, "description": "Adds the blocks' results."}
+    wirings = [_closed({key: body}) | {"required": [key]} for key, body in (("residual", residual), ("sum", branches))]
+    return {
+        "Op": {"type": "object", "properties": {"op": {"enum": list(kinds)}} | _NAMING, "allOf": [*by_kind, copy]},
+        "Step": {"anyOf": [_TEXT, _ref("Op"), *wirings]},
+        "Block": _one_or_more(_ref("Step")),
+    }
+
+
+def _schemes() -> Json:
+    layout = {
+        "tensors": _mapping_of({"anyOf": [_TEXT, _ref("Source")]}),
+        "ignore": _one_or_more(_TEXT),
+        "prefix": _TEXT,
+        "rename": _mapping_of(_TEXT),
+        "packed": _ref("Packing"),
+    }
+    inline = _closed(layout | {"extends": _ref("Scheme"), "layouts": _mapping_of(_closed(layout))})
+    return {"Scheme": {"anyOf": [_TEXT | {"examples": list(bundled("checkpoints"))}, inline]}}
+
+
+def _nullable(field: Json) -> Json:
+    notes = {key: field[key] for key in ("description", "default") if key in field}
+    rest = {key: value for key, value in field.items() if key not in notes}
+    choices = rest.get("anyOf", [rest])
+    return notes | {"anyOf": choices if _NULL in choices else [*choices, _NULL]}
+
+
+def _ref(name: str) -> Json:
+    return {"$ref": f"#/$defs/{name}"}
+
+
+def _closed(properties: Json) -> Json:
+    return {"type": "object", "properties": properties, "additionalProperties": False}
+
+
+def _mapping_of(value: Json) -> Json:
+    return {"type": "object", "additionalProperties": value}
+
+
+def _one_or_more(item: Json) -> Json:
+    return {"anyOf": [item, {"type": "array", "items": item}]}
