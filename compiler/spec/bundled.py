@@ -1,5 +1,6 @@
 """Finds the YAML files that ship with specjit, and the files that one file names."""
 
+import os
 from pathlib import Path
 from typing import Literal
 
@@ -34,7 +35,9 @@ def follow(reference: Node, shelf: Shelf, faults: Faults, visiting: tuple[Path, 
         path = known[name]
     elif not name.lower().endswith(YAML_SUFFIXES):
         raise faults.fatal(reference.place, f"`{name}` is not among the bundled {shelf}; {suggest(name, known)}")
-    elif not (path := (reference.place.file.parent / name).resolve()).is_file():
+    elif os.path.isfile(path := reference.place.file.parent / name):  # noqa: PTH113  Never raises, for any name.
+        path = path.resolve()
+    else:
         raise faults.fatal(reference.place, f"there is no file {path}; paths are relative to the file they are in")
     if path in visiting or len(visiting) > _MAX_ANCESTORS:
         raise faults.fatal(

@@ -57,8 +57,9 @@ class Node:
             return {}
         if keys is None:
             return dict(self.value)
-        for key in self.value.keys() - set(keys):
-            faults.add(self.value[key].start, f"unknown key `{key}`; {suggest(key, keys)}")
+        for key, node in self.value.items():
+            if key not in keys:
+                faults.add(node.start, f"unknown key `{key}`; {suggest(key, keys)}")
         return {key: node for key, node in self.value.items() if key in keys}
 
 

@@ -3,11 +3,13 @@
 import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from compiler.errors import SpecError
 
-_MOST_SHOWN = 30
+_MOST_FAULTS = 100
+_MOST_CHOICES = 200
 _EXCERPT_WIDTH = 120
 
 
@@ -41,6 +43,8 @@ class Faults:
 
     def add(self, place: Place, message: str) -> None:
         self._found.add((place, message))
+        if len(self._found) >= _MOST_FAULTS:
+            raise self._error()
 
     def fatal(self, place: Place, message: str) -> SpecError:
         """The error for a fault that nothing can be read past, together with those before it."""
@@ -52,15 +56,17 @@ class Faults:
             raise self._error()
 
     def _error(self) -> SpecError:
-        lines = [place.describe(message) for place, message in sorted(self._found)[:_MOST_SHOWN]]
-        if len(self._found) > _MOST_SHOWN:
-            lines.append(f"... and {len(self._found) - _MOST_SHOWN} more faults")
+        lines = [place.describe(message) for place, message in sorted(self._found)]
+        if len(lines) >= _MOST_FAULTS:
+            lines.append(f"Checking stops at {_MOST_FAULTS} faults; there may be more.")
         return SpecError("\n".join([*lines, self.footnote]).strip())
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
     """The remedy for an unknown word: the nearest known one, else all of them."""
-    choices = sorted(known)
+    choices = sorted(islice(known, _MOST_CHOICES))
+    if str(word).partition(":")[0] in choices and ":" in str(word):
+        return "put a space after the colon"
     if nearest := difflib.get_close_matches(str(word)[:100].lower(), choices, n=1):
         return f"did you mean `{nearest[0]}`?"
     return f"choose from {', '.join(f'`{choice}`' for choice in choices[:40])}" if choices else "none is defined"

@@ -6,8 +6,8 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from compiler.spec.document import Node
-from compiler.spec.faults import Faults, show, suggest
+from compiler.spec.document import Node, without_nulls
+from compiler.spec.faults import Faults, show
 
 type Location = Sequence[str | int]
 
@@ -25,12 +25,12 @@ _EXPECTED = {
 def validate[M: BaseModel](model: type[M], node: Node, faults: Faults) -> M | None:
     """The model that `node` describes, or None after reporting why it describes none. A null is an absent key."""
     try:
-        return model.model_validate(_drop_nulls(node.plain()))
+        return model.model_validate(_known_fields(model, node, faults))
     except ValidationError as error:
         for detail in _most_specific(error.errors(), node):
             found, walked = descend(node, detail["loc"])
-            place = found.start if detail["type"] in ("extra_forbidden", "missing") else found.place
-            faults.add(place, _explain(detail, model, walked))
+            place = found.start if detail["type"] == "missing" else found.place
+            faults.add(place, _explain(detail, walked))
         return None
 
 
@@ -45,10 +45,17 @@ def descend(node: Node, location: Location) -> tuple[Node, list[str | int]]:
     return node, walked
 
 
-def _drop_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _drop_nulls(item) for key, item in value.items() if item is not None}
-    return value
+def _known_fields(model: type[BaseModel], node: Node, faults: Faults) -> Any:
+    """Plain data without nulls or unknown keys. The latter are reported here, and the rest can still be checked."""
+    if not isinstance(node.value, dict):
+        return node.plain()
+    types = {field.alias or name: field.annotation for name, field in model.model_fields.items()}
+    fields = {}
+    for key, child in without_nulls(node.entries(faults, types)).items():
+        options = (types[key], *get_args(types[key]))
+        inner = next((each for each in options if isinstance(each, type) and issubclass(each, BaseModel)), None)
+        fields[key] = _known_fields(inner, child, faults) if inner else child.plain()
+    return fields
 
 
 def _most_specific(details: list[ErrorDetails], node: Node) -> list[ErrorDetails]:
@@ -61,20 +68,11 @@ def _most_specific(details: list[ErrorDetails], node: Node) -> list[ErrorDetails
     return [detail for target, detail in by_target.items() if target not in parents]
 
 
-def _explain(detail: ErrorDetails, model: type[BaseModel], walked: Location) -> str:
-    key = next((step for step in reversed(walked) if isinstance(step, str)), None)
-    match detail["type"]:
-        case "extra_forbidden":
-            return f"unknown key `{key}`; {suggest(key, _keys_at(model, walked[:-1]))}"
-        case "missing":
-            return f"`{detail['loc'][-1]}` is missing; add it here"
-        case kind:
-            expected = _EXPECTED.get(kind) or detail["msg"].removeprefix("Input should be ")
-            return f"{f'`{key}`' if key else 'this'} must be {expected}, not {show(detail['input'])}"
-
-
-def _keys_at(model: type[BaseModel], location: Location) -> list[str]:
-    for step in location:
-        annotation = model.model_fields[str(step)].annotation
-        model = next(t for t in (annotation, *get_args(annotation)) if isinstance(t, type) and issubclass(t, BaseModel))
-    return [field.alias or name for name, field in model.model_fields.items()]
+def _explain(detail: ErrorDetails, walked: Location) -> str:
+    if detail["type"] == "missing":
+        return f"`{detail['loc'][-1]}` is missing; add it here"
+    key = next((f"`{step}`" for step in reversed(walked) if isinstance(step, str)), "this")
+    expected = _EXPECTED.get(detail["type"]) or detail["msg"].removeprefix("Input should be ")
+    given = detail["input"]
+    remedy = "; only a family, which has a `match`, takes expressions" if str(given).startswith("$") else ""
+    return f"{key} must be {expected}, not {show(given)}{remedy}"

@@ -112,11 +112,13 @@ class Attention(Fields):
 
     op: Literal["attention"] = "attention"
     heads: Count
+    """Query heads."""
     kv_heads: Count | None = None
-    """Default: `heads`."""
+    """Key and value heads, which divide `heads`. Default: `heads`."""
     head_dim: Count
+    """The size of a query or key head."""
     value_dim: Count | None = None
-    """Default: `head_dim`."""
+    """The size of a value head. Default: `head_dim`."""
     bias: bool | tuple[Projection, ...] = False
     """All projections, none, or those listed."""
     scale: Positive | None = None
@@ -126,6 +128,7 @@ class Attention(Fields):
     sinks: bool = False
     """One learned logit per head joins the softmax's denominator."""
     soft_cap: Positive | None = None
+    """Scores become `soft_cap * tanh(scores / soft_cap)`."""
     qk_norm: QKNorm | None = None
     clamp: Positive | None = None
     """Limits the magnitude of projected queries, keys and values."""
@@ -195,6 +198,7 @@ class Router(Fields):
     """Chooses each token's experts and weighs them."""
 
     top_k: Count
+    """Experts for each token."""
     score: Literal["softmax", "sigmoid"] = "softmax"
     renormalize: bool = True
     """The chosen experts' weights sum to 1."""
@@ -204,6 +208,7 @@ class Router(Fields):
     """A learned bias on the scores that affects the choice, but not the weights."""
     groups: ExpertGroups | None = None
     scale: Finite = 1.0
+    """Multiplies the chosen experts' weights."""
 
 
 class Moe(Fields):

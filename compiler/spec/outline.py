@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from typing import Annotated, Literal, get_args
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from compiler.spec.document import Node, without_nulls
 from compiler.spec.faults import Faults, Place, show, suggest
@@ -16,6 +16,7 @@ from compiler.spec.rules import breaches
 from compiler.spec.scheme import Layout, read_scheme
 
 MAX_LAYERS = 4096
+MAX_COPIES = 64
 
 KINDS: dict[str, type[Op]] = {
     kind: model for model in get_args(Op.__value__) for kind in get_args(model.model_fields["op"].annotation)
@@ -23,12 +24,21 @@ KINDS: dict[str, type[Op]] = {
 _NAME = re.compile(r"[\w-]+")
 
 
+def _unless_flag(value: object) -> object:
+    """To Python, `true` equals 1."""
+    return show(value) if isinstance(value, bool) else value
+
+
 class Header(Fields):
-    version: Literal[1]
+    version: Annotated[Literal[1], BeforeValidator(_unless_flag)]
     name: str
+    """Used in messages. Default: the file's name."""
     hidden: Count
+    """The width of the residual stream."""
     vocab: Count
+    """The number of tokens."""
     context: Count
+    """The longest sequence."""
 
 
 class Run(Fields):
@@ -117,6 +127,8 @@ def read_layers(node: Node, faults: Faults) -> list[tuple[str, Place]]:
     for item in node.items():
         if isinstance(item.value, str):
             layers.append((item.value, item.place))
+        elif not isinstance(item.value, dict):
+            faults.add(item.place, f"expected a layer type, or `{{type: ..., count: ...}}`, not {show(item.value)}")
         elif run := validate(Run, item, faults):
             if bool(run.type) == bool(run.pattern):
                 faults.add(item.place, "a run of layers takes either `type` or a `pattern` of types")
@@ -176,7 +188,8 @@ class _StepReader:
         entries = self._inherit(node)
         if entries is None:
             return None
-        alias, kind = entries.pop("as", None), entries.get("op")
+        alias, kind = map(without_nulls(entries).get, ("as", "op"))
+        entries.pop("as", None)
         if kind is None:
             self._faults.add(node.start, "`op` is missing; name a kind of op, or copy another op with `like`")
             return None
@@ -197,8 +210,11 @@ class _StepReader:
     def _inherit(self, node: Node) -> dict[str, Node] | None:
         """An op's own entries over those of the ops that it is `like`."""
         entries, seen = node.entries(self._faults), set()
+        inherited: set[str] = set()
         while like := entries.pop("like", None):
-            key = str(like.value)
+            if not isinstance(key := like.value, str):
+                self._faults.add(like.place, f"`like` takes the name of an op, not {show(key)}")
+                return None
             if key not in self._definitions:
                 self._faults.add(like.place, f"`{key}` is not under `ops`; {suggest(key, self._definitions)}")
                 return None
@@ -206,5 +222,11 @@ class _StepReader:
                 self._faults.add(like.place, f"`like` goes round in a circle through `{key}`; spell one op out")
                 return None
             seen.add(key)
-            entries = self._definitions[key].entries(self._faults) | entries
-        return without_nulls(entries) if isinstance(node.value, dict) else None
+            if len(seen) > MAX_COPIES:
+                raise self._faults.fatal(node.start, f"`like` leads through more than the limit of {MAX_COPIES} ops")
+            copied = self._definitions[key].entries(self._faults)
+            inherited |= copied.keys()
+            entries = copied | entries
+        # A null that removes nothing stays, so that a mistyped key is still reported.
+        kept = {key: value for key, value in entries.items() if value.value is not None or key not in inherited}
+        return kept if isinstance(node.value, dict) else None

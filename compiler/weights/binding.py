@@ -15,6 +15,7 @@ from compiler.weights.checkpoint import Header, fetch_shards, read_headers, read
 from compiler.weights.encodings import Encoded, Mxfp4Tensor
 from compiler.weights.files import Files
 from compiler.weights.placement import Placement, place
+from compiler.weights.transforms import FLOATS
 
 _MOST_SHOWN = 12
 
@@ -44,7 +45,9 @@ def bind(spec: Spec, files: Files) -> Binding:
     headers = read_headers(files)
     layout, placement = _recognise(spec, files, headers)
     formats = {use.path: _format(use.path, placement) for use in spec.uses() if isinstance(use.op, Moe)}
-    return Binding(layout.name, formats, placement.parameters, fetch_shards(files, headers))
+    shards = fetch_shards(files, headers)
+    _check_tied_head(spec, placement, headers, shards)
+    return Binding(layout.name, formats, placement.parameters, shards)
 
 
 def layout_of(spec: Spec, files: Files) -> str:
@@ -105,6 +108,21 @@ def _condensed(items: list[str]) -> list[str]:
         alike.setdefault(re.sub(r"\.\d+\.", ".*.", item), []).append(item)
     lines = [f"  {first}" + (f" (and {len(rest)} like it)" if rest else "") for first, *rest in alike.values()]
     return lines if len(lines) <= _MOST_SHOWN else [*lines[:_MOST_SHOWN], "  ..."]
+
+
+def _check_tied_head(spec: Spec, placement: Placement, headers: dict[str, Header], shards: dict[str, Path]) -> None:
+    """A stored head goes unread, which is right only if it copies the table. Its first row tells."""
+    table = placement.parameters[f"{next(spec.uses()).path}.weight"].extractions[0].names[0]
+    for head in placement.spare & headers.keys():
+        if headers[head].shape == headers[table].shape and headers[head].dtype in FLOATS:
+            with reading(shards) as reader:
+                copy, row = (reader.read(name, 0).astype(np.float32) for name in (head, table))
+            if np.allclose(copy, row, rtol=0.01, atol=1e-6):  # The two may be stored at different precisions.
+                continue
+        raise CheckpointError(
+            f"the spec {spec.name} ties the head to {table}, but the checkpoint's {head} differs from that; "
+            "set `tied: false` in the spec, or `tie_word_embeddings` to false in the config"
+        )
 
 
 def _format(moe: str, placement: Placement) -> Format:

@@ -9,8 +9,9 @@ from compiler.errors import SpecError
 from compiler.spec import literal_spec, load_spec
 from compiler.spec.expressions import ExpressionError, evaluate
 from compiler.spec.ops import Rope, Scale
+from compiler.spec.parameters import parameter_shapes
 from compiler.spec.tree import Sum
-from tests.reference import tiny
+from tests.reference import layouts, tiny
 
 LLAMA = {
     "model_type": "llama",
@@ -21,6 +22,7 @@ LLAMA = {
     "num_hidden_layers": 2,
     "max_position_embeddings": 4096,
 }
+GEMMA3 = LLAMA | {"model_type": "gemma3_text"}
 
 
 @pytest.fixture
@@ -51,6 +53,83 @@ def test_the_gpt_oss_family_agrees_with_the_bundled_specs(derive, name, layers, 
     config = tiny.gpt_oss(layers=layers, experts=experts, **sizes).config
     spec = derive({key: value for key, value in config.items() if key not in absent})
     assert replace(spec, name=name) == load_spec(name)
+    original = layouts.original(tiny.Checkpoint(config, [])).config
+    assert replace(derive(original), name=name) == load_spec(name)
+
+
+def config_of(model_type, hidden, width, heads, kv_heads, layers, vocab, context):
+    return {
+        "model_type": model_type,
+        "hidden_size": hidden,
+        "intermediate_size": width,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "num_hidden_layers": layers,
+        "vocab_size": vocab,
+        "max_position_embeddings": context,
+    }
+
+
+LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8, "original_max_position_embeddings": 8192}
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "config"),
+    [
+        ("qwen3-8b", 8_190_735_360, config_of("qwen3", 4096, 12288, 32, 8, 36, 151936, 40960) | {"rope_theta": 1e6}),
+        (
+            "qwen3-30b-a3b",
+            30_532_122_624,
+            config_of("qwen3_moe", 2048, 6144, 32, 4, 48, 151936, 40960)
+            | {"rope_theta": 1e6, "head_dim": 128, "norm_topk_prob": True},
+        ),
+        (
+            "llama-3.1-8b",
+            8_030_261_248,
+            config_of("llama", 4096, 14336, 32, 8, 32, 128256, 131072)
+            | {"rope_theta": 5e5, "rms_norm_eps": 1e-5, "rope_scaling": LLAMA3_ROPE},
+        ),
+        ("mixtral-8x7b", 46_702_792_704, config_of("mixtral", 4096, 14336, 32, 8, 32, 32000, 32768)),
+        (
+            "gemma-3-1b",
+            999_885_952,
+            config_of("gemma3_text", 1152, 6912, 4, 1, 26, 262144, 32768) | {"sliding_window": 512},
+        ),
+    ],
+)
+def test_bundled_specs_have_their_published_size_and_agree_with_their_families(derive, name, parameters, config):
+    spec, derived = load_spec(name), derive(config)
+    assert sum(map(math.prod, parameter_shapes(spec).values())) == parameters
+    assert (replace(derived, name=name), derived.layouts) == (spec, spec.layouts)
+
+
+@pytest.mark.parametrize(
+    ("settings", "windows"),
+    [
+        ({"model_type": "mistral"}, [4096, 4096]),
+        ({"model_type": "mistral", "sliding_window": None}, [None, None]),
+        ({"model_type": "mistral", "layer_types": ["full_attention", "sliding_attention"]}, [None, 4096]),
+        ({"model_type": "llama", "sliding_window": 9}, [None, None]),
+        ({"model_type": "qwen2", "sliding_window": 9, "max_window_layers": 0}, [None, None]),
+        ({"model_type": "qwen3", "sliding_window": 9, "max_window_layers": 1, "use_sliding_window": True}, [None, 9]),
+        ({"model_type": "gemma2"}, [4096, None]),
+        ({"model_type": "gemma3_text", "sliding_window_pattern": 2}, [4096, None]),
+        ({"model_type": "mimo_v2_flash", "sliding_window_size": 9, "hybrid_layer_pattern": [1, 0]}, [10, None]),
+    ],
+)
+def test_which_layers_have_a_window(derive, settings, windows):
+    spec = derive(LLAMA | {"num_key_value_heads": 2} | settings)
+    assert [op_at(spec, f"layers.{layer}.attention").window for layer in range(2)] == windows
+
+
+def test_an_older_multimodal_gemma_config(derive):
+    text = {"hidden_size": 64, "rope_scaling": {"rope_type": "linear", "factor": 8}, "rope_local_base_freq": 50}
+    spec = derive({"model_type": "gemma3", "text_config": text})
+    assert op_at(spec, "layers.4.attention").rope == Rope(theta=50)
+    assert op_at(spec, "layers.5.attention").rope == Rope(theta=1e6, linear={"factor": 8})
+    assert op_at(spec, "output.lm_head").tied
+    untied = {"model_type": "gemma3", "tie_word_embeddings": False, "text_config": {"tie_word_embeddings": True}}
+    assert not op_at(derive(untied), "output.lm_head").tied
 
 
 def test_null_takes_a_derived_default_and_text_config_is_read(derive):
@@ -118,6 +197,16 @@ ops:
         (LLAMA | {"hidden_size": "32"}, "`hidden_size` must be a number, not '32'"),
         (LLAMA | {"num_hidden_layers": 10**9}, "from 1 to 4,096"),
         (LLAMA | {"num_key_value_heads": 3}, "`kv_heads` (3) must divide `heads` (8)"),
+        (LLAMA | {"quantization": {"bits": 4}}, "`quant_method` is 'unnamed'"),
+        (LLAMA | {"partial_rotary_factor": 0.5}, "`partial_rotary` is 0.5"),
+        (LLAMA | {"is_causal": False}, "`is_causal` is false"),
+        (LLAMA | {"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "`rope_type` is 'per layer type'"),
+        (LLAMA | {"model_type": "deepseek_v3"}, "latent attention"),
+        (LLAMA | {"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx` is true"),
+        (LLAMA | {"model_type": "gpt_oss", "quantization": {"mode": "nvfp4"}}, "`quant_method` is 'nvfp4'"),
+        (LLAMA | {"model_type": "gemma2", "layer_types": ["chunked_attention"] * 2}, "no entry 'chunked_attention'"),
+        (GEMMA3 | {"use_bidirectional_attention": True}, "`use_bidirectional_attention` is true"),
+        (GEMMA3 | {"rope_parameters": {"sliding_attention": {"rope_type": "dynamic"}}}, "`rope_type` is 'dynamic'"),
         ({key: value for key, value in LLAMA.items() if key != "vocab_size"}, "the config has no `vocab_size`"),
         ('{"a": 1,\n "b": }', "config.json:2:7: not valid JSON"),
         ('{"a": 1, "a": 2}', "`a` is set twice"),
@@ -139,6 +228,7 @@ DOUBLING = "extends: llama\nhidden: $a40\nlet:\n  a0: 1\n" + "".join(f"  a{i + 1
         ("extends: family.yaml", "extends itself"),
         ("extends: llama\nlet: {a: $b, b: $a}\nhidden: $a", "`a` depends on itself: a -> b -> a"),
         ("extends: llama\noutput: [final_nrm, {op: lm_head}]", "did you mean `final_norm`?"),
+        ("extends: llama\nlayers: [dens]", "did you mean `dense`?"),
         pytest.param(DOUBLING, "expressions pass the limit", id="doubling"),
     ],
 )

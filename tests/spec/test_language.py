@@ -106,12 +106,24 @@ def test_windows_files(load, encoding):
 
 
 ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40))
+LONG_CHAIN = "\n  a0: {like: norm}" + "".join(f"\n  a{i + 1}: {{like: a{i}}}" for i in range(70))
 
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
         ("window", "windw", "8:67: unknown key `windw`; did you mean `window`?"),
+        ("window: 10", "window:10", "unknown key `window:10`; put a space after the colon"),
+        ("window: 10", "windw: null", "unknown key `windw`; did you mean `window`?"),
+        ("theta: 500", "teta", "unknown key `teta`; did you mean `theta`?"),
+        ("version: 1", "version: true", "`version` must be 1, not 'true'"),
+        ("hidden: 64", "hidden: $hidden_size", "only a family, which has a `match`, takes expressions"),
+        ("{like: norm}", "{like: [norm]}", "`like` takes the name of an op, not a list"),
+        ("{pattern: [main], count: 3}", "3", "expected a layer type, or `{type: ..., count: ...}`, not 3"),
+        ("ops:", "checkpoint: absent.yaml\nops:", "there is no file"),
+        pytest.param("ops:", f"checkpoint: {'a' * 999}.yaml\nops:", "there is no file", id="long name"),
+        pytest.param("ops:", "ops:" + LONG_CHAIN, "limit of 64 ops", id="copies"),
+        pytest.param("ops:", "".join(f"k{i}: 1\n" for i in range(999)) + "ops:", "stops at 100 faults", id="faults"),
         ("theta", "teta", "unknown key `teta`; did you mean `theta`?"),
         ("vocab: 1000", "vocab: 1000\nvocab: 9", "4:1: `vocab` is already set on line 3"),
         ("version: 1", "version: 2", "`version` must be 1, not 2"),
@@ -171,6 +183,17 @@ def test_faults_come_together_with_their_source_lines(load, tmp_path):
     ]
 
 
+def test_one_fault_hides_no_other(load):
+    edits = ("window", "windw"), ("kv_heads: 2", "kv_heads: 3"), ("[{op: embedding}]", "[norm]\ncheckpoint: {x: 1}")
+    with pytest.raises(SpecError, match=r"(?s)must divide.*`windw`.*must start with.*unknown key `x`"):
+        load(*edits)
+
+
+def test_a_copy_can_change_its_kind(load):
+    copy = "{like: experts, op: mlp, experts: null, router: null}"
+    assert ops_of(load(("[post, experts]", f"[post, {copy}]")))["layers.0.mlp"] == Mlp(width=48)
+
+
 def test_the_current_directory_does_not_shadow_bundled_specs(tmp_path, monkeypatch):
     (tmp_path / "specs/models").mkdir(parents=True)
     (tmp_path / "specs/models/gpt-oss-20b.yaml").write_text(SPEC)
@@ -188,16 +211,3 @@ def test_checking_a_spec_imports_nothing_slow():
         "gpt-oss-20b is valid: 24 layers, 20,914,757,184 parameters, a context of 131,072 tokens.",
         "set()",
     ]
-
-
-def test_the_manual_has_working_examples(tmp_path):
-    spec, family = re.findall(r"```yaml\n(.*?)```", (REPOSITORY / "docs/specs.md").read_text(), re.DOTALL)
-    (tmp_path / "spec.yaml").write_text(spec)
-    (tmp_path / "family.yaml").write_text(family)
-    (tmp_path / "config.json").write_text(
-        '{"model_type": "windowed", "hidden_size": 64, "vocab_size": 99, "num_attention_heads": 4,'
-        '"intermediate_size": 32, "num_hidden_layers": 4, "max_position_embeddings": 8192}'
-    )
-    for source, windows in (("spec.yaml", [256, 256, 256, None]), ("family.yaml", [None, None, 4096, 4096])):
-        ops = ops_of(load_spec(tmp_path / source, tmp_path / "config.json"))
-        assert [ops[f"layers.{i}.attention"].window for i in range(4)] == windows

@@ -102,6 +102,11 @@ def test_ignored_tensors_and_a_stored_tied_head_are_accepted(bound):
     np.testing.assert_array_equal(binding.read("input.embedding.weight"), table)
 
 
+def test_a_stored_head_that_is_not_the_tied_table_is_refused(bound):
+    with pytest.raises(CheckpointError, match=r"net\.head\.weight differs from that; set `tied: false`"):
+        bound(TENSORS | {"net.head.weight": -TENSORS["net.table.weight"]})
+
+
 def test_all_differences_are_listed_at_once(bound):
     tensors = TENSORS | {"extra": np.ones(1), "net.0.qkv.weight": np.ones((9, 4)), "net.0.out.weight": np.eye(4) > 0}
     del tensors["net.0.1.in.weight"]
