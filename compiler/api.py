@@ -1,10 +1,10 @@
 """The two entry points: `lower` makes a program, and `compile` a model that runs it."""
 
-import os
 from typing import Unpack
 
 import jax
 
+from compiler.environment import configure_jax, enable_compile_cache
 from compiler.errors import CapabilityError, CheckpointError
 from compiler.lower.options import Requested, default_device, resolve_options
 from compiler.lower.program import Program, size_in_bytes
@@ -16,9 +16,7 @@ from compiler.weights.random import random_weights
 from compiler.weights.sources import Name, resolve
 from pallas_kernels.hopper import is_hopper
 
-# JAX takes 75% of a GPU by default, which is too little for gpt-oss-120b. It reads this when it first uses one.
-if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys():
-    os.environ["XLA_CLIENT_MEM_FRACTION"] = "0.92"
+configure_jax()
 
 
 def lower(spec: Name, **options: Unpack[Requested]) -> Program:
@@ -44,6 +42,8 @@ def compile(spec: Name = None, weights: Name = None, **options: Unpack[Requested
             f'kernels="pallas" needs a Hopper GPU (H100, H200), but the device is {device.device_kind}; '
             'use kernels="auto", or install the cuda extra if this machine has one'
         )
+    if device.platform == "gpu":
+        enable_compile_cache()
     vocabulary, binding = load_vocabulary(files), bind(resolved, files) if files else None
     program = Program(resolved, settled, device, binding.formats if binding else {})
     _check_memory(program, device)

@@ -2,10 +2,13 @@
 
 import json
 import sys
+import time
 import warnings
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.console import Console
 from typer import Argument, Option
 
 import compiler
@@ -130,11 +133,48 @@ def import_(spec: Source, weights: Weights = None) -> None:
     print(literal(spec, weights), end="")
 
 
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of spec files, for editors."""
+    from compiler.tools.schema import schema
+
+    print(schema())
+
+
+@app.command()
+def bench(
+    command: typer.Context,
+    spec: Source,
+    work: Annotated[
+        list[str] | None, Option(help="REQUESTSxPROMPT+REPLY, in tokens. Default: 1x64+1024. Repeatable.")
+    ] = None,
+    weights: Annotated[str, Option(help='A checkpoint folder, a Hugging Face id or "random".')] = "random",
+    out: Annotated[Path | None, Option("--json", help="Also write the figures to this file.", dir_okay=False)] = None,
+    temperature: Temperature = 1.0,
+    top_p: TopP = 1.0,
+    dtype: Dtype = None,
+    kv_dtype: KvDtype = None,
+    context: Context = None,
+    kv_pages: KvPages = None,
+    kernels: Kernels = "auto",
+) -> None:
+    """Time generation end to end, with the prefix cache off, against the device's measured limits."""
+    from compiler.tools.bench import Work, as_table, bench
+
+    works, began = [Work.parse(text) for text in work or ["1x64+1024"]], time.perf_counter()
+    model, sampling = _load(command.params | {"prefix_cache": False})
+    report = bench(model, works, sampling, startup=time.perf_counter() - began)
+    Console().print(as_table(report))
+    if out:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.write_text(json.dumps(report, indent=2) + "\n")
+
+
 def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         app(prog_name="specjit")
-    except compiler.Error as error:
+    except (compiler.Error, OSError) as error:
         sys.exit(f"error: {error}")
 
 

@@ -61,7 +61,7 @@ def store_rows(ref: Ref, rows: jax.Array, values: jax.Array, backend: Backend) -
 
 
 def store_columns(
-    ref: Ref, rows: jax.Array, start: jax.Array, values: jax.Array, backend: Backend, *, upper_only: bool = False
+    ref: Ref, rows: jax.Array, start: jax.Array | int, values: jax.Array, backend: Backend, *, upper_only: bool = False
 ) -> None:
     """`ref[rows, start:start + 64] = values.T`. Negative rows are skipped.
 

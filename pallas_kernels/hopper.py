@@ -131,3 +131,8 @@ def row_numbers() -> jax.Array:
 
 def along_rows(values: jax.Array, like: jax.Array) -> jax.Array:
     return lax.broadcast_in_dim(values, like.shape, [0])
+
+
+def load_in_every_row(vector: Ref) -> jax.Array:
+    values = plgpu.load(vector, layout=PER_COLUMN, optimized=False)
+    return lax.broadcast_in_dim(values, (MMA_ROWS, *values.shape), [1])

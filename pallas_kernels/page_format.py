@@ -12,8 +12,8 @@ def narrow(array: jax.Array, storage: jnp.dtype) -> jax.Array:
     """Saturates, since overflow in float8_e4m3fn would give NaN."""
     dtype = _meaning(storage)
     if (largest := float(jnp.finfo(dtype).max)) < float(jnp.finfo(array.dtype).max):
-        array = jnp.clip(array, -largest, largest)
-    return array.astype(dtype).view(storage)
+        array = jnp.clip(array.astype(jnp.float32), -largest, largest)
+    return array.astype(dtype) if dtype == storage else array.astype(dtype).view(storage)
 
 
 def widen(stored: jax.Array, dtype: jnp.dtype) -> jax.Array:

@@ -7,7 +7,9 @@ from compiler.graph.ir import BLOCK_INPUT, Graph, Node, Precision, Source, Weigh
 from compiler.spec import ops, tree
 from compiler.spec.parameters import parameter_shapes
 from pallas_kernels.attention import Scores
+from pallas_kernels.experts import Groups, Router
 from pallas_kernels.matmul import Activation
+from pallas_kernels.norm import Norm
 
 
 def build_graph(spec: tree.Spec, formats: Mapping[str, ops.Format]) -> Graph:
@@ -92,7 +94,7 @@ class _BlockBuilder:
     def experts(self, name: str, op: ops.Moe, x: str) -> str:
         logits = self.linear(f"{name}/router", x, "float32")
         bias = self.weights(f"{name}/router", roles=("selection_bias",))
-        routes = self.node(f"{name}/route", ir.Route(op.router), [logits], op.router.top_k, "float32", bias)
+        routes = self.node(f"{name}/route", ir.Route(_router(op.router)), [logits], op.router.top_k, "float32", bias)
         packed = self.formats.get(f"{self.path}.{name}", op.format) == "mxfp4"
         weights = {}
         for stage, parts in (("up", ("gate", "up")[not op.activation.gated :]), ("down", ("down",))):
@@ -110,8 +112,8 @@ class _BlockBuilder:
     def norm(self, name: str, op: ops.Norm, x: str) -> str:
         weights = self.weights(name)
         weights["weight"] = Weight(weights["weight"].sources, "float32", op.weight_offset)
-        normalize = ir.Normalize(weights["weight"].sources[0].shape[0], op.eps, centered=op.op == "layer_norm")
-        return self.node(name, normalize, [x], self.width(x), weights=weights)
+        norm = Norm(weights["weight"].sources[0].shape[0], op.eps, centered=op.op == "layer_norm")
+        return self.node(name, ir.Normalize(norm), [x], self.width(x), weights=weights)
 
     def linear(self, name: str, x: str, precision: Precision = "model") -> str:
         weights = self.weights(name)
@@ -153,3 +155,8 @@ class _BlockBuilder:
 
 def _activation(fields: ops.Activation) -> Activation:
     return Activation(fields.function, fields.gated, fields.alpha, fields.clamp, fields.up_offset)
+
+
+def _router(fields: ops.Router) -> Router:
+    groups = Groups(fields.groups.count, fields.groups.keep, fields.groups.score_top) if fields.groups else None
+    return Router(fields.top_k, fields.score == "sigmoid", fields.renormalize, fields.scale, groups)

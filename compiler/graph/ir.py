@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal
 
-from compiler.spec.ops import Rope, Router
+from compiler.spec.ops import Rope
 from pallas_kernels.attention import Scores
+from pallas_kernels.experts import Router
 from pallas_kernels.hopper import Backend
 from pallas_kernels.matmul import Activation
+from pallas_kernels.norm import Norm
 
 BLOCK_INPUT = "x"
 
@@ -82,10 +84,26 @@ class Slice:
 
 @dataclass(frozen=True)
 class Normalize:
-    size: int
-    """Each run of this many features is normalised on its own."""
-    eps: float
-    centered: bool
+    norm: Norm
+
+
+@dataclass(frozen=True)
+class AddNormalize:
+    """Its results are the sum of two values, the norm of that, and with a projection's weights that projection."""
+
+    norm: Norm
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Hands several values to the next block."""
+
+
+@dataclass(frozen=True)
+class Pick:
+    """One of a node's several results."""
+
+    index: int
 
 
 @dataclass(frozen=True)
@@ -122,6 +140,15 @@ class Store:
 
 
 @dataclass(frozen=True)
+class RotateAndStore:
+    """Takes merged Q, K and V through their norms and rotation, stores K and V, and gives Q."""
+
+    cache: Cache
+    rotate: Rotate
+    eps: float
+
+
+@dataclass(frozen=True)
 class Attend:
     cache: Cache
     heads: int
@@ -130,7 +157,7 @@ class Attend:
 
 @dataclass(frozen=True)
 class Route:
-    """Turns logits into each token's choice of experts, and their weights."""
+    """Turns logits into tiles of tokens for each expert, and their weights."""
 
     router: Router
 
@@ -146,8 +173,8 @@ class KeepSampled:
 
 
 type Op = (
-    Embed | Add | Scale | SoftCap | Clamp | Slice | Normalize | Linear | Activate
-    | Rotate | Store | Attend | Route | Experts | KeepSampled
+    Embed | Add | Scale | SoftCap | Clamp | Slice | Normalize | AddNormalize | Bundle | Pick | Linear | Activate
+    | Rotate | Store | RotateAndStore | Attend | Route | Experts | KeepSampled
 )  # fmt: skip
 
 
@@ -162,6 +189,8 @@ class Node:
     width: int
     precision: Precision = "model"
     weights: tuple[tuple[str, Weight], ...] = ()
+    as_terms: bool = False
+    """It may leave its value as terms, for its consumer to add up."""
     backend: Backend = Backend.XLA
     obstacle: str | None = None
     """Why a node that has a kernel did not get it."""

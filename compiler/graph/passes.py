@@ -1,43 +1,13 @@
 """The compiler's passes, in order. Each matches a pattern in the graph, so every spec that has the pattern gains."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from compiler.graph import ir
-from compiler.graph.ir import BLOCK_INPUT, Block, Graph, Node, Source, Weight
-from compiler.graph.rewrite import producers, splice
-
-
-def fuse_activations(block: Block) -> Block:
-    """An MLP's gate, up and activation become one matmul, whose rows interleave gate and up."""
-    for node in block:
-        if not isinstance(node.op, ir.Activate):
-            continue
-        parts = producers(block, node)
-        if len(parts) == 1 or node.width % 8 == 0:
-            weights = _joined(parts, interleaved=len(parts) == 2)
-            fused = replace(node, op=ir.Linear(node.op.activation), inputs=parts[0].inputs, weights=weights)
-            block = splice(block, [*parts, node], [fused])
-    return block
-
-
-def merge_projections(block: Block) -> Block:
-    """An op's projections of one value, such as Q, K and V, become one matmul and slices of it."""
-    siblings: dict[object, list[Node]] = {}
-    for node in block:
-        if node.op == ir.Linear():
-            storage = dict(node.weights)["weight"].storage
-            siblings.setdefault((node.owner, node.inputs, node.precision, storage), []).append(node)
-    for parts in siblings.values():
-        if len(parts) > 1:
-            name = f"{parts[0].owner}/{''.join(part.name.partition('/')[2] for part in parts)}"
-            merged = replace(parts[0], name=name, width=sum(part.width for part in parts), weights=_joined(parts))
-            slices = [
-                Node(part.name, ir.Slice(sum(p.width for p in parts[:index])), (name,), part.width, part.precision)
-                for index, part in enumerate(parts)
-            ]
-            block = splice(block, parts, [merged, *slices])
-    return block
+from compiler.graph.heads import fuse_rotation_and_store
+from compiler.graph.ir import BLOCK_INPUT, Block, Graph, Node
+from compiler.graph.matmuls import fuse_activations, merge_projections
+from compiler.graph.residuals import fuse_sums_and_norms, move_sums_to_their_norms
+from compiler.graph.rewrite import redirect
 
 
 def keep_sampled_rows(graph: Graph) -> Graph:
@@ -48,24 +18,18 @@ def keep_sampled_rows(graph: Graph) -> Graph:
     cut, source = (head, block[head].inputs[0]) if needs_all else (0, BLOCK_INPUT)
     hidden = dict(block[head].weights)["weight"].sources[0].shape[1]
     keep = Node(f"{block[head].owner}/sampled", ir.KeepSampled(), (source,), hidden, "float32")
-    rest = (replace(n, inputs=tuple(keep.name if name == source else name for name in n.inputs)) for n in block[cut:])
-    return Graph((*body, (path, (*block[:cut], keep, *rest))))
+    return Graph((*body, (path, (*block[:cut], keep, *redirect(block[cut:], source, keep.name)))))
 
 
-def _joined(linears: list[Node], *, interleaved: bool = False) -> tuple[tuple[str, Weight], ...]:
-    weights = [dict(node.weights) for node in linears]
-    joined = {"weight": Weight(tuple(each["weight"].sources[0] for each in weights), interleaved=interleaved)}
-    if any("bias" in each for each in weights):
-        biases = tuple(
-            each["bias"].sources[0] if "bias" in each else Source(None, (node.width,))
-            for each, node in zip(weights, linears, strict=True)
-        )
-        joined["bias"] = Weight(biases, "float32", interleaved=interleaved)
-    return tuple(joined.items())
+def _in_each_block(rewrite: Callable[[Block], Block]) -> Callable[[Graph], Graph]:
+    return lambda graph: graph.map_blocks(rewrite)
 
 
 PASSES: dict[str, Callable[[Graph], Graph]] = {
-    "fuse_activations": lambda graph: graph.map_blocks(fuse_activations),
-    "merge_projections": lambda graph: graph.map_blocks(merge_projections),
+    "fuse_activations": _in_each_block(fuse_activations),
+    "merge_projections": _in_each_block(merge_projections),
+    "fuse_rotation_and_store": _in_each_block(fuse_rotation_and_store),
     "keep_sampled_rows": keep_sampled_rows,
+    "move_sums_to_their_norms": move_sums_to_their_norms,
+    "fuse_sums_and_norms": _in_each_block(fuse_sums_and_norms),
 }

@@ -1,6 +1,7 @@
 """Tools for matching and replacing nodes in a block."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from compiler.graph.ir import Block, Node
 
@@ -11,8 +12,13 @@ def producers(block: Block, node: Node) -> list[Node]:
     return [by_name[name] for name in node.inputs if name in by_name]
 
 
-def consumers(block: Block, node: Node) -> list[Node]:
-    return [each for each in block if node.name in each.inputs]
+def consumers(block: Block, name: str) -> list[Node]:
+    return [each for each in block if name in each.inputs]
+
+
+def redirect(block: Block, old: str, new: str) -> Block:
+    """Make every reader of one value read another."""
+    return tuple(replace(node, inputs=tuple(new if name == old else name for name in node.inputs)) for node in block)
 
 
 def splice(block: Block, old: Sequence[Node], new: Sequence[Node]) -> Block:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import jax
@@ -53,6 +53,10 @@ def pad_mappings(mappings: Sequence[PageMapping], room: int) -> np.ndarray:
     return padded
 
 
+def pad_tokens(batch: Batch, multiple: int) -> Batch:
+    return replace(batch, tokens=jnp.pad(batch.tokens, (0, -len(batch.tokens) % multiple)))
+
+
 class Addresses(NamedTuple):
     """Where a step's tokens stand. The tuples have an entry for each cache group."""
 
@@ -70,7 +74,7 @@ class Addresses(NamedTuple):
 def owners(batch: Batch) -> tuple[jax.Array, jax.Array]:
     """Each token's row, and whether it has one."""
     first, count = jnp.asarray(batch.rows[:2])
-    token = jnp.arange(batch.bucket.tokens)
+    token = jnp.arange(len(batch.tokens))
     owned = (token[:, None] >= first) & (token[:, None] < first + count)
     row = jnp.where(owned, jnp.arange(batch.bucket.rows), -1).max(1)
     return jnp.maximum(row, 0), row >= 0
@@ -78,7 +82,7 @@ def owners(batch: Batch) -> tuple[jax.Array, jax.Array]:
 
 def locate(batch: Batch, tables: jax.Array, plan: CachePlan) -> Addresses:
     first, count, start, sequence, origin, shared = jnp.asarray(batch.rows)
-    token, (row, live) = jnp.arange(batch.bucket.tokens), owners(batch)
+    token, (row, live) = jnp.arange(len(batch.tokens)), owners(batch)
     positions = jnp.where(live, (start - first)[row] + token, 0)
     rows, slots = [], []
     for group in range(len(plan.pages)):
@@ -88,5 +92,5 @@ def locate(batch: Batch, tables: jax.Array, plan: CachePlan) -> Addresses:
         rows.append(jnp.stack([first, count, jnp.where(count > 0, start + count - skipped, 0), table], axis=1))
         entry, offset = jnp.divmod(positions - skipped[row], plan.page_size)
         slots.append(jnp.where(written, tables[table[row], entry] * plan.page_size + offset, -1))
-    sampled = token if batch.bucket.every_logit else jnp.maximum(first + count - 1, 0)
+    sampled = token[: batch.bucket.tokens] if batch.bucket.every_logit else jnp.maximum(first + count - 1, 0)
     return Addresses(positions, live, sampled, tuple(rows), tuple(slots))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from compiler.errors import CapabilityError
 from compiler.graph.ir import Cache
@@ -11,11 +12,17 @@ _CHECKPOINT_SHARE = 0.05
 _MOST_PAGES = 2**22
 
 
+class Budget(NamedTuple):
+    size: int
+    rings_included: bool = True
+    """Whether rings and block tables come out of it, or only the shared pool."""
+
+
 def plan_cache(
     caches: Sequence[Cache],
     *,
     itemsize: int,
-    budget: int,
+    budget: Budget,
     page_size: int,
     context: int,
     sequences: int,
@@ -37,18 +44,19 @@ def plan_cache(
         return sum(pages * size for pages, size in zip(ring_groups, page_bytes[1:], strict=True))
 
     rings = [ring_pages(window, page_size) for window in windows]
-    affordable = int(max(budget, 0) * _CHECKPOINT_SHARE) // max(bytes_of(rings), 1)
+    affordable = int(max(budget.size, 0) * _CHECKPOINT_SHARE) // max(bytes_of(rings), 1)
     saved = min(CHECKPOINTS_PER_SEQUENCE * sequences, max(affordable, CHECKPOINTS_PER_SEQUENCE)) * checkpoints
     # During a step, a row holds the pages of its chunk beside those of its ring.
     pools = [sequences * (ring + 1) + step_tokens // page_size + saved * (ring - 1) for ring in rings]
     if kv_pages is None:
-        left = budget - bytes_of(pools) - 4 * len(page_bytes) * sequences * pages_for(context, page_size)
+        fixed = bytes_of(pools) + 4 * len(page_bytes) * sequences * pages_for(context, page_size)
+        left = budget.size - fixed * budget.rings_included
         wanted = min(_MOST_PAGES, (sequences + checkpoints) * pages_for(context, page_size))
         kv_pages = min(wanted, left // max(page_bytes[0], 1))
         if kv_pages < 1:
             raise CapabilityError(
-                f"the KV cache needs {(budget - left + page_bytes[0]) / 1e9:.2f} GB for {sequences} sequences, but "
-                f"{max(budget, 0) / 1e9:.2f} GB is free beside the weights; lower max_sequences or step_tokens, "
+                f"the KV cache needs {(fixed + page_bytes[0]) / 1e9:.2f} GB for {sequences} sequences, but "
+                f"{max(budget.size, 0) / 1e9:.2f} GB is free beside the weights; lower max_sequences or step_tokens, "
                 "or free device memory"
             )
     return replace(plan, pages=(kv_pages, *pools))

@@ -7,33 +7,32 @@ from compiler.errors import CapabilityError
 from compiler.graph import ir
 from compiler.graph.ir import Graph, Node
 from compiler.lower.options import Options
-from pallas_kernels import attention, experts, kv_write
+from compiler.weights.recipes import abstract_weight
+from pallas_kernels import attention, experts, kv_write, norm
 from pallas_kernels.hopper import Backend
+from pallas_kernels.matmul import linear
+
+_HOT_SPOTS = ir.Attend | ir.Store | ir.RotateAndStore | ir.Experts
+"""XLA is far slower at these. At the rest it is close, and only the graph records their obstacles."""
 
 
 def choose_kernels(graph: Graph, options: Options, backend: Backend) -> Graph:
-    """`backend` runs every node that it can. Under `kernels="pallas"` it must be able to run them all."""
+    """`backend` runs every node that it can. Under `kernels="pallas"` it must be able to run every hot spot."""
     if backend is Backend.XLA:
         return graph
 
-    def choose(node: Node) -> Node:
-        if not isinstance(node.op, ir.Attend | ir.Store | ir.Experts):
-            return node
-        obstacle = _obstacle(node.op, options)
-        return replace(node, obstacle=obstacle) if obstacle else replace(node, backend=backend)
-
-    graph = graph.map_blocks(lambda block: tuple(map(choose, block)))
-    if report := describe_obstacles(graph):
+    graph = graph.map_blocks(lambda block: tuple(_choose(node, options, backend) for node in block))
+    if report := _describe_obstacles(graph):
         if options.kernels == "pallas":
             raise CapabilityError(f'kernels="pallas" cannot be met. {report}. Use kernels="auto" to run them on XLA.')
         warnings.warn(f"Some nodes run on XLA, which is slower. {report}.", stacklevel=2)
     return graph
 
 
-def describe_obstacles(graph: Graph) -> str:
+def _describe_obstacles(graph: Graph) -> str:
     paths: dict[str, list[str]] = {}
     for path, node in graph.nodes():
-        if node.obstacle:
+        if node.obstacle and isinstance(node.op, _HOT_SPOTS):
             paths.setdefault(node.obstacle, []).append(path)
     return "; ".join(
         f"{first}{f' and {len(others)} more' if others else ''}: {obstacle}"
@@ -41,17 +40,24 @@ def describe_obstacles(graph: Graph) -> str:
     )
 
 
-def _obstacle(op: ir.Attend | ir.Store | ir.Experts, options: Options) -> str | None:
-    match op:
+def _choose(node: Node, options: Options, backend: Backend) -> Node:
+    match node.op:
         case ir.Attend(cache, heads):
-            return attention.obstacle(
+            obstacle = attention.obstacle(
                 dtype=options.dtype,
                 kv_dtype=options.kv_dtype,
                 group=heads // cache.heads,
                 dims=(cache.key_dim, cache.value_dim),
                 page=options.page_size,
             )
-        case ir.Store(cache):
-            return kv_write.obstacle((cache.key_dim, cache.value_dim))
-        case ir.Experts():
-            return experts.obstacle(options.dtype)
+        case ir.Store(cache) | ir.RotateAndStore(cache):
+            obstacle = kv_write.obstacle((cache.key_dim, cache.value_dim))
+        case ir.Route() | ir.Experts():
+            obstacle = experts.obstacle(options.dtype)
+        case ir.AddNormalize():
+            obstacle = norm.obstacle(node.op.norm)
+        case ir.Linear():
+            obstacle = linear.obstacle(abstract_weight(dict(node.weights)["weight"], options.dtype))
+        case _:
+            return node
+    return replace(node, obstacle=obstacle) if obstacle else replace(node, backend=backend)

@@ -10,12 +10,14 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from compiler.errors import CapabilityError
+from compiler.kv.sizing import Budget
 from compiler.spec.tree import Spec
 
 type Kernels = Literal["auto", "pallas", "xla"]
 
 _DTYPES = ("float32", "bfloat16", "float16")
-_CPU_CACHE_BYTES = 2**30
+_CPU_POOL_BYTES = 2**30
+_H100_BYTES = 72 * 10**9
 
 
 class Requested(TypedDict, total=False):
@@ -84,13 +86,14 @@ def default_device() -> jax.Device:
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
-def cache_budget(device: jax.Device, reserved: int) -> int:
-    """The bytes that the KV cache may take by default, once `reserved` more are in use."""
+def cache_budget(device: jax.Device, kernels: Kernels, reserved: int) -> Budget:
+    """What the KV cache may take by default, once `reserved` more bytes are in use."""
     if stats := device.memory_stats():
-        return int(0.95 * (stats["bytes_limit"] - stats["bytes_in_use"] - reserved))
-    if hasattr(os, "sysconf"):  # A CPU shares its memory with everything else on the machine.
-        return min(_CPU_CACHE_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 8)
-    return _CPU_CACHE_BYTES
+        return Budget(int(0.95 * (stats["bytes_limit"] - stats["bytes_in_use"] - reserved)))
+    if kernels == "pallas":  # The program is meant for a GPU that is not here.
+        return Budget(max(int(0.95 * (_H100_BYTES - reserved)), _CPU_POOL_BYTES), rings_included=False)
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 8 * _CPU_POOL_BYTES
+    return Budget(min(_CPU_POOL_BYTES, memory // 8), rings_included=False)  # The rest of the machine needs it too.
 
 
 def _dtype(name: str, value: DTypeLike, allowed: tuple[str, ...]) -> jnp.dtype:

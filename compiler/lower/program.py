@@ -14,7 +14,7 @@ from compiler.kv.batch import Batch
 from compiler.kv.manual import manual_batch
 from compiler.kv.sizing import plan_cache
 from compiler.lower.choose import choose_kernels
-from compiler.lower.emit import run_graph
+from compiler.lower.emit import Outcome, run_graph
 from compiler.lower.options import Options, cache_budget
 from compiler.spec.ops import Format
 from compiler.spec.tree import Spec
@@ -50,7 +50,9 @@ class Program:
         self.cache_plan = plan_cache(
             list(self._caches.values()),
             itemsize=options.kv_dtype.itemsize,
-            budget=cache_budget(device, size_in_bytes(self.abstract_weights) + self._workspace_bytes()),
+            budget=cache_budget(
+                device, options.kernels, size_in_bytes(self.abstract_weights) + self._workspace_bytes()
+            ),
             page_size=options.page_size,
             context=options.context,
             sequences=options.max_sequences,
@@ -76,6 +78,10 @@ class Program:
 
     def step(self, weights: Weights, kv: KV, batch: Batch) -> tuple[jax.Array, KV]:
         """Float32 logits `[rows, vocab]` for each row's last token, and the new cache. Jit it, and donate `kv`."""
+        outcome = self._run(weights, kv, batch)
+        return outcome.logits, outcome.kv
+
+    def _run(self, weights: Weights, kv: KV, batch: Batch) -> Outcome:
         return run_graph(
             self.graph,
             weights,

@@ -1,4 +1,4 @@
-"""Rotary positions: each kind of scaling, and the rotation."""
+"""Rotary positions: the angles under each kind of scaling."""
 
 import math
 
@@ -8,8 +8,7 @@ import numpy as np
 
 from compiler.graph.ir import Rotate
 from compiler.spec.ops import Llama3Scaling, Rope, YarnScaling
-
-type Angles = tuple[jax.Array, jax.Array]
+from pallas_kernels.heads import Angles
 
 
 def frequencies(rope: Rope, head_dim: int, *, context: int, spec_context: int) -> tuple[np.ndarray, float]:
@@ -58,13 +57,3 @@ def angles(op: Rotate, positions: jax.Array, *, context: int, spec_context: int)
     per_position, magnitude = frequencies(op.rope, op.head_dim, context=context, spec_context=spec_context)
     radians = positions[:, None].astype(jnp.float32) * per_position.astype(np.float32)
     return jnp.cos(radians) * magnitude, jnp.sin(radians) * magnitude
-
-
-def rotate(op: Rotate, x: jax.Array, angles: Angles) -> jax.Array:
-    cos, sin = (table[:, None] for table in angles)
-    heads = x.reshape(len(x), -1, op.head_dim).astype(jnp.float32)
-    turning, still = jnp.split(heads, [2 * cos.shape[-1]], axis=-1)
-    halves = op.rope.pairs == "halves"
-    a, b = jnp.split(turning, 2, axis=-1) if halves else (turning[..., ::2], turning[..., 1::2])
-    turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=-2 if halves else -1).reshape(turning.shape)
-    return jnp.concatenate([turned, still], axis=-1).reshape(x.shape)

@@ -10,14 +10,17 @@ import threading
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Generator
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import jax
 import numpy as np
 
+from compiler.graph.ir import Route
 from compiler.lower.program import Program, Weights
 from compiler.runtime.executor import Executor
 from compiler.runtime.memory import Memory
+from compiler.runtime.programs import Scored
 from compiler.runtime.reply import Reply
 from compiler.runtime.request import Piece
 from compiler.runtime.scheduler import Scheduler, Step
@@ -25,8 +28,8 @@ from compiler.runtime.sequence import Sequence
 
 _POLL_SECONDS = 0.1
 
-type News = Piece | np.ndarray | None
-"""Part of a streamed reply, a chunk of a scoring sequence's logits, or nothing but a chance to show progress."""
+type News = Piece | Scored | None
+"""Part of a streamed reply, a chunk of a scoring sequence's results, or nothing but a chance to show progress."""
 
 
 @dataclass(eq=False)
@@ -50,9 +53,9 @@ class Engine:
         self.counters: Counter[str] = Counter()
         self.executor = Executor(program, weights, device, self.counters)
         self.scheduler = self._new_scheduler()
+        self._expert_layers = sum(isinstance(node.op, Route) for _, node in program.graph.nodes())
         self._calls: dict[Sequence, Call] = {}
-        self._launched: tuple[Step, jax.Array] | None = None
-        self._spoiled = False
+        self._launched: tuple[Step, jax.Array | Scored] | None = None
         self._inbox: deque[Callable[[], None]] = deque()
         self._worker: threading.Thread | None = None
         self._handover = threading.RLock()  # The garbage collector may close a stream while this thread holds it.
@@ -75,6 +78,22 @@ class Engine:
                 self._post(lambda: self._end(call))
                 if threading.current_thread() is not self._worker:
                     call.over.wait()
+
+    def warm_up(self) -> None:
+        self.executor.programs.compile(self.executor.all_keys())
+        rehearsed: Future[None] = Future()
+
+        def rehearse() -> None:
+            try:
+                self.executor.rehearse()
+            except BaseException as error:
+                rehearsed.set_exception(error)
+                raise
+            rehearsed.set_result(None)
+
+        if self.executor.needs_rehearsal:
+            self._post(rehearse)
+            rehearsed.result()
 
     def close(self) -> None:
         """Cancel everything, and wait for the worker. It must not be inside XLA when the interpreter exits."""
@@ -102,28 +121,31 @@ class Engine:
                     self._inbox.popleft()()
                 self._turn()
             except BaseException as error:  # Each caller raises it.
-                self._launched, self._spoiled, self.scheduler = None, True, self._new_scheduler()
+                self._launched, self.scheduler = None, self._new_scheduler()
+                self.executor.discard()
                 self._abort(error)
 
     def _turn(self) -> None:
-        if self._spoiled and self._calls:
-            self.executor.reset()
-            self._spoiled = False
         step = self.scheduler.plan()
+        if step and self._launched and not self.executor.is_compiled(step):
+            self._collect(*self._launched)  # Its tokens need not wait for the compiler.
+            self._launched = None
         launched = (step, self.executor.launch(step)) if step else None
         if self._launched:
             self._collect(*self._launched)
         self._launched = launched
 
-    def _collect(self, step: Step, result: jax.Array) -> None:
-        values = np.asarray(result)
-        if step.scoring:
+    def _collect(self, step: Step, result: jax.Array | Scored) -> None:
+        if isinstance(result, Scored):
+            jax.block_until_ready(result)
             [sequence], [row] = step.sequences, step.rows
             if not sequence.finished:
-                self._calls[sequence].news.put(values[: len(row.tokens)])
+                self._calls[sequence].news.put(result)
                 if row.start + len(row.tokens) == len(sequence.tokens):
                     self._finish(sequence)
             return
+        values = np.asarray(result)
+        self.counters.update(expert_layers=self._expert_layers, experts_touched=int(values[2, 0]))
         tokens, logprobs = values[0].tolist(), values[1].view(np.float32).tolist()
         for sequence, draw, token, logprob in zip(step.sequences, step.draws, tokens, logprobs, strict=False):
             if draw is not None and not sequence.finished:

@@ -61,7 +61,8 @@ class Memory:
         size = self._plan.page_size
         if not self._reuses(sequence):
             return
-        self.prefixes.share_pages(sequence, self._settled(sequence))
+        if (settled := self._settled(sequence)) > sequence.labelled:
+            self.prefixes.share_pages(sequence, settled)
         if start < sequence.prompt_length:
             # Later requests resume where this prompt parted from another, and where it ends.
             for boundary in (sequence.shared // size, (sequence.prompt_length - 1) // size):
@@ -70,7 +71,9 @@ class Memory:
 
     def turn_rings(self, sequence: Sequence) -> None:
         """Let go of the pages that no later query sees. The step just planned reads them, so call this after it."""
-        ahead = sequence.ring_end - self._settled(sequence)
+        if (settled := self._settled(sequence)) == sequence.turned:
+            return
+        ahead, sequence.turned = sequence.ring_end - settled, settled
         for ring, history, pool in zip(sequence.rings, self._plan.history_pages, self.ring_pools, strict=True):
             if (stale := len(ring) - ahead - history) > 0:
                 pool.release(ring[:stale])
@@ -89,6 +92,7 @@ class Memory:
 
     def _resume(self, sequence: Sequence, hit: Hit) -> None:
         sequence.ring_end, sequence.computed = hit.resume, hit.resume * self._plan.page_size
+        sequence.turned = hit.resume
         sequence.origin = 0 if hit.rings else sequence.computed
         sequence.rings = [list(ring) for ring in hit.rings or [[]] * len(self.ring_pools)]
         for group, (ring, pool) in enumerate(zip(sequence.rings, self.ring_pools, strict=True), start=1):
@@ -98,7 +102,7 @@ class Memory:
             self._counters["checkpoint_restores" if hit.rings else "replays"] += 1
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
-            self._counters.update(prefix_hits=hit.resume > 0, cached_tokens=sequence.computed)
+            self._counters.update(prefix_hits=int(hit.resume > 0), cached_tokens=sequence.computed)
 
     def _settled(self, sequence: Sequence) -> int:
         """The last page boundary before which the host knows every token. If the reply ends now, it is saved there."""

@@ -14,6 +14,7 @@ from compiler.lower.program import Program, Weights, size_in_bytes
 from compiler.progress import progress
 from compiler.runtime.chat import Messages, render_chat
 from compiler.runtime.engine import Call, Engine
+from compiler.runtime.programs import Scored
 from compiler.runtime.reply import Reply
 from compiler.runtime.request import Completion, Piece, Sampling
 from compiler.runtime.sequence import Sequence
@@ -65,17 +66,22 @@ class Model:
     def logits(self, prompt: Prompt) -> np.ndarray:
         """Float32 `[tokens, vocab]`: the scores of each token's successor, through the same paged steps."""
         tokens = self._tokens(prompt, "the prompt")
-        call = Call({Sequence(tokens, len(tokens), Sampling(), scoring=True): None})
-        with contextlib.closing(self._engine.serve(call)) as news:
-            return np.concatenate([chunk for chunk in news if isinstance(chunk, np.ndarray)])
+        return np.concatenate([np.asarray(chunk.logits) for chunk in self._score(tokens)])[: len(tokens)]
+
+    def layer_outputs(self, prompt: Prompt) -> dict[str, np.ndarray]:
+        """Float32 results for each token, by spec path: `input`, `layers.0` and so on, then `output`, the logits."""
+        tokens = self._tokens(prompt, "the prompt")
+        chunks = [(*np.asarray(chunk.hidden), np.asarray(chunk.logits)) for chunk in self._score(tokens)]
+        blocks = zip(self.program.graph.blocks, zip(*chunks, strict=True), strict=True)
+        return {path: np.concatenate(parts)[: len(tokens)] for (path, _), parts in blocks}
 
     def warm_up(self) -> None:
         """Compile every program now, instead of each at its first use."""
-        self._engine.executor.warm_up()
+        self._engine.warm_up()
 
     def stats(self) -> dict[str, float]:
         """The cache's state now, and counts since the model was compiled."""
-        memory = self._engine.scheduler.memory
+        memory, counters = self._engine.scheduler.memory, self._engine.counters
         return {
             "pages": memory.pool.size,
             "pages_in_use": memory.pool.in_use,
@@ -84,7 +90,8 @@ class Model:
             "checkpoints": len(memory.prefixes.checkpoints),
             "kv_bytes": size_in_bytes(self.program.abstract_kv),
             "weight_bytes": size_in_bytes(self.weights),
-        } | {name: self._engine.counters[name] for name in _COUNTERS}
+            "experts_per_layer": counters["experts_touched"] / max(1, counters["expert_layers"]),
+        } | {name: counters[name] for name in _COUNTERS}
 
     def _complete(self, requests: list[tuple[Sequence, Reply]]) -> list[Completion]:
         call, shown = _call(requests), 0
@@ -93,6 +100,11 @@ class Model:
             for _ in news:
                 advance(-shown + (shown := call.progress))
         return [reply.completion(sequence.cached_tokens or 0) for sequence, reply in requests]
+
+    def _score(self, tokens: list[int]) -> Generator[Scored]:
+        call = Call({Sequence(tokens, len(tokens), Sampling(), scoring=True): None})
+        with contextlib.closing(self._engine.serve(call)) as news:
+            yield from (chunk for chunk in news if isinstance(chunk, Scored))
 
     def _pieces(self, call: Call) -> Generator[Piece]:
         with contextlib.closing(self._engine.serve(call)) as news:

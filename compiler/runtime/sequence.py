@@ -31,6 +31,8 @@ class Sequence:
     rings: list[list[int]] = field(default_factory=list)
     """For each window, the pages that lead up to page number `ring_end`."""
     ring_end: int = 0
+    turned: int = 0
+    """The page boundary at which the rings last let pages go."""
     origin: int = 0
     shared: int = 0
     """See `Row` for these two."""

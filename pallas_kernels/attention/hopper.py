@@ -4,8 +4,9 @@ An item of work is a tile of one sequence's queries against one KV head. The hea
 they are packed with the tile's tokens into the 64 rows of a wgmma. One warpgroup copies pages; the others compute.
 """
 
+import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
@@ -33,6 +34,9 @@ class Tiling:
     blocks_per_multiprocessor: int = 1
     splits: int = 1
     """Items that share a tile's keys between them, so that a small batch still fills the chip."""
+    fold_heads: bool = False
+    """Decode only. One item takes all of a row's heads: it sees each KV head's key as one more key, and masks the
+    pairs that do not belong together. That wastes no more than padding a group to 64 rows, and pages stay whole."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,10 @@ def attend(
     tiling: Tiling,
     backend: Backend,
 ) -> jax.Array:
+    fold = keys.shape[2] if tiling.fold_heads else 1
+    if tiling.fold_heads:
+        keys, values = (cache.reshape(len(cache), -1, 1, cache.shape[3]) for cache in (keys, values))
+        scores = replace(scores, window=scores.window and scores.window * fold)
     tokens, heads, key_dim = queries.shape
     pages, page, kv_heads, value_dim = values.shape
     dtype, group, consumers = queries.dtype, heads // kv_heads, tiling.warpgroups
@@ -87,6 +95,7 @@ def attend(
             tile, rest = divide(index, items_per_tile)
             split, head = divide(rest, kv_heads)
             first, count, length, table = (gmem["tiles"][tile, column] for column in (FIRST, COUNT, LENGTH, TABLE))
+            length *= fold
             oldest = jnp.maximum(length - count + 1 - scores.window, 0) if scores.window else jnp.int32(0)
             oldest -= lax.rem(oldest, piece)
             steps = lax.div(length - oldest + (tiling.keys - 1), tiling.keys)
@@ -154,6 +163,9 @@ def attend(
             def step(index: jax.Array, state: _Softmax) -> _Softmax:
                 slot, first_key = take(item, index, done), item.first_key + index * tiling.keys
                 logits, factor = _logits(own_queries, key_slots.at[slot], scores)
+                if fold > 1:
+                    key_head = lax.rem(hopper.iota(logits.shape, 1), fold)
+                    logits = jnp.where(key_head == along_rows(lax.div(member, group // fold), logits), logits, -jnp.inf)
                 logits = _hide(logits, earliest - first_key, token, count, scores.window)
                 state = _accumulate(state, logits, factor, value_slots.at[slot])
                 stages.release(slot)
@@ -169,7 +181,7 @@ def attend(
             if tiling.splits == 1:
                 store_rows(outputs[0], row, mixed.astype(dtype), backend)
             else:
-                log_total = lax.broadcast_in_dim(peak + jnp.log(total) * LOG2_E, (MMA_ROWS, 8), [0])
+                log_total = lax.broadcast_in_dim(peak + jnp.log(total) * LOG2_E, mixed.shape, [0])
                 for output, result in zip(outputs, (mixed, log_total), strict=True):
                     store_rows(output.at[item.split], row, result, backend)
 
@@ -202,7 +214,9 @@ def attend(
     if tiling.splits == 1:
         out_type = [jax.ShapeDtypeStruct((tokens * heads, value_dim), dtype)]
     else:
-        out_type = [jax.ShapeDtypeStruct((tiling.splits, tokens * heads, dim), jnp.float32) for dim in (value_dim, 8)]
+        out_type = [
+            jax.ShapeDtypeStruct((tiling.splits, (len(rows) if decode else tokens) * heads, value_dim), jnp.float32)
+        ] * 2
     operands = {"queries": queries.reshape(-1, key_dim), "keys": keys, "values": values, "sinks": sinks}
     outputs = hopper.launch(
         kernel,
@@ -218,7 +232,7 @@ def attend(
         ),
     )(operands | {"tables": tables, "tiles": tiles, "used": used})
     out = outputs[0] if tiling.splits == 1 else _join_splits(*outputs).astype(dtype)
-    return out.reshape(tokens, heads, value_dim)
+    return jnp.pad(out, ((0, tokens * heads - len(out)), (0, 0))).reshape(tokens, heads, value_dim)
 
 
 def _convert(source: Ref, target: Ref, live: jax.Array | None) -> None:
@@ -269,10 +283,7 @@ def _accumulate(state: _Softmax, logits: jax.Array, factor: float, values: Ref) 
 
 
 def _join_splits(parts: jax.Array, log_totals: jax.Array) -> jax.Array:
-    """Weigh each split by its share of the softmax. Unrolled, so that XLA makes it one elementwise kernel."""
-    logs = [log_total[:, :1] for log_total in log_totals]
-    peak = logs[0]
-    for log in logs[1:]:
-        peak = jnp.maximum(peak, log)
-    shares = [jnp.exp2(log - peak) for log in logs]
-    return jnp.asarray(sum(share * part for share, part in zip(shares, parts, strict=True)) / sum(shares))
+    """Weigh each split by its share of the softmax. Unrolled and without a broadcast, XLA makes it one kernel."""
+    peak = functools.reduce(jnp.maximum, log_totals)
+    shares = [jnp.exp2(log_total - peak) for log_total in log_totals]
+    return functools.reduce(jnp.add, map(jnp.multiply, shares, parts)) / functools.reduce(jnp.add, shares)

@@ -13,22 +13,24 @@ from pallas_kernels.matmul.tiling import choose_tiling
 __all__ = ["Activation", "Matrices", "Tiles", "grouped_matmul"]
 
 
-@functools.partial(jax.jit, static_argnames=("rows", "activation", "backend", "tiling"))
+@functools.partial(jax.jit, static_argnames=("rows", "activation", "split", "backend", "tiling"))
 def grouped_matmul(
     inputs: jax.Array,
     matrices: Matrices,
     tiles: Tiles,
-    targets: jax.Array,
+    targets: jax.Array | None,
     *,
     rows: int,
     activation: Activation | None = None,
+    split: bool = False,
     backend: Backend,
     tiling: hopper.Tiling | None = None,
 ) -> jax.Array:
-    """`result[targets[tile, i]] = activation(matrix[groups[tile]] @ inputs[tile, i] + bias)`, in `rows` rows.
+    """`result[targets[tile, i]] = activation(matrix[groups[tile]] @ inputs[tile, i] + bias)`, as `[1, rows, out]`.
 
     `inputs` is `[tiles, width, in]`, or `[1, width, in]` if all tiles have the same rows. Negative targets are
-    skipped, and a row of the result that no target names is undefined.
+    skipped, and a row of the result that no target names is undefined. Without targets, rows keep their order.
+    With `split`, the result may instead come as several float32 terms along the first axis.
     """
     outputs = matrices.sizes[0] // (2 if activation and activation.gated else 1)
     out = jax.ShapeDtypeStruct((rows, outputs), inputs.dtype)
@@ -36,7 +38,9 @@ def grouped_matmul(
         return reference.multiply(inputs, matrices, tiles, targets, out=out, activation=activation)
     if matrices.packed:
         inputs = inputs.astype(jnp.bfloat16)  # MXFP4's scales reach far past float16's range.
-    tiling = tiling or choose_tiling(matrices, inputs.shape[1])
+    tiling = tiling or choose_tiling(
+        matrices, inputs.shape[1], tiles=rows // inputs.shape[1] if targets is None else len(targets), split=split
+    )
     return hopper.multiply(
         inputs, matrices, tiles, targets, out=out, activation=activation, tiling=tiling, backend=backend
     )

@@ -6,6 +6,7 @@ One warpgroup copies; each of the others computes 64 outputs.
 
 import functools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,18 +27,29 @@ class Tiling:
     warpgroups: int
     """How many compute. It divides the outputs' blocks of 64."""
     depth: int
-    """Blocks of 64 inputs per pipeline step. It divides their number."""
+    """Blocks of 64 inputs per pipeline step. Those past the end are copied as zeros."""
     stages: int
     blocks_per_multiprocessor: int = 1
     narrower: tuple[int, ...] = ()
     """Widths, in rising order, at which a tile that is not full is computed."""
+    splits: int = 1
+    """The inputs are divided into this many parts, and each makes one term of the result."""
+    fence: bool = False
+    lag: bool = False
+
+
+class _Item(NamedTuple):
+    tile: jax.Array
+    group: jax.Array | int
+    split: jax.Array
+    column: jax.Array
 
 
 def multiply(
     inputs: jax.Array,
     matrices: Matrices,
-    tiles: Tiles,
-    targets: jax.Array,
+    tiles: Tiles | None,
+    targets: jax.Array | None,
     *,
     out: jax.ShapeDtypeStruct,
     activation: Activation | None,
@@ -46,71 +58,94 @@ def multiply(
 ) -> jax.Array:
     (outputs, depth), packed, consumers = matrices.sizes, matrices.packed, tiling.warpgroups
     shared_inputs, width = len(inputs) == 1, inputs.shape[1]
-    columns, steps = outputs // (BLOCK * consumers), depth // (BLOCK * tiling.depth)
-    blocks = min(len(targets) * columns, hopper.MULTIPROCESSORS * tiling.blocks_per_multiprocessor)
+    most_tiles = out.shape[0] // width if targets is None else len(targets)
+    columns, steps = outputs // (BLOCK * consumers), -(-depth // (BLOCK * tiling.depth * tiling.splits))
+    blocks = min(most_tiles * tiling.splits * columns, hopper.MULTIPROCESSORS * tiling.blocks_per_multiprocessor)
+    narrower = tiling.narrower if tiles and tiles.counts is not None else ()
+    dtype = out.dtype if tiling.splits == 1 else jnp.float32
     gated = bool(activation and activation.gated)
     needs_registers = consumers > 1 and width > 64
 
     def kernel(inputs: Ref, matrices: Ref, tiles: Ref, targets: Ref, result: Ref, *scratch: Ref) -> None:
         x_slots, w_slots, barriers = scratch
-        stages, warpgroup, items = Stages(*barriers), lax.axis_index("warpgroup"), tiles.used[0] * columns
+        stages, warpgroup = Stages(*barriers), lax.axis_index("warpgroup")
+        items = (tiles.used[0] if tiles else most_tiles) * tiling.splits * columns
+
+        def describe(item: jax.Array) -> _Item:
+            rest, column = divide(item, columns)
+            tile, split = divide(rest, tiling.splits)
+            return _Item(tile, tiles.groups[tile] if tiles else 0, split, column)
 
         def copy_item(item: jax.Array, done: jax.Array) -> jax.Array:
-            tile, column = divide(item, columns)
-            weight = matrices.weight.at[tiles.groups[tile]]
-            rows, span = (w_slots.shape[1], w_slots.shape[2])
+            tile, group, split, column = describe(item)
+            weight, first = matrices.weight.at[group], split * steps
+            rows, span = w_slots.shape[1:3]
 
             @pl.loop(0, steps)
             def _(step: jax.Array) -> None:
                 slot, arrived = stages.claim(done + step)
-                source = weight.at[pl.ds(column * rows, rows), pl.ds(step * span, span)]
+                source = weight.at[pl.ds(column * rows, rows), pl.ds((first + step) * span, span)]
                 plgpu.copy_gmem_to_smem(source, w_slots.at[slot], arrived)
-                along = pl.ds(step * x_slots.shape[2], x_slots.shape[2])
+                along = pl.ds((first + step) * x_slots.shape[2], x_slots.shape[2])
                 plgpu.copy_gmem_to_smem(inputs.at[0 if shared_inputs else tile, :, along], x_slots.at[slot], arrived)
 
             return done + steps
+
+        def weight_block(slot: jax.Array, index: int) -> Ref:
+            if packed:
+                return mxfp4.expand(w_slots.at[slot, warpgroup, pl.ds(index * BLOCK_ROWS, BLOCK_ROWS)], backend)
+            return w_slots.at[slot, pl.ds(warpgroup * BLOCK, BLOCK), pl.ds(index * BLOCK, BLOCK)]
 
         def accumulate(done: jax.Array, accumulator: Ref) -> jax.Array:
             @pl.loop(0, steps)
             def _(step: jax.Array) -> None:
                 slot = stages.take(done + step)
                 for index in range(tiling.depth):
-                    along = pl.ds(index * BLOCK, BLOCK)
-                    if packed:
-                        block = mxfp4.expand(
-                            w_slots.at[slot, warpgroup, pl.ds(index * BLOCK_ROWS, BLOCK_ROWS)], backend
-                        )
-                    else:
-                        block = w_slots.at[slot, pl.ds(warpgroup * BLOCK, BLOCK), along]
-                    plgpu.wgmma(accumulator, block, x_slots.at[slot, pl.ds(0, accumulator.shape[1]), along].T)
-                plgpu.wgmma_wait(0)
-                if packed:
-                    plgpu.commit_smem()  # Orders the loads above before the copy that refills the slot.
-                stages.release(slot)
+                    tokens = x_slots.at[slot, pl.ds(0, accumulator.shape[1]), pl.ds(index * BLOCK, BLOCK)]
+                    plgpu.wgmma(accumulator, weight_block(slot, index), tokens.T)
+                    if tiling.lag and index == 0:
+                        plgpu.wgmma_wait(1)
+                        pl.when(step > 0)(lambda: stages.release(lax.rem(done + step - 1, tiling.stages)))
+                if not tiling.lag:
+                    plgpu.wgmma_wait(0)
+                    if packed and (tiling.fence or backend is Backend.INTERPRETER):
+                        plgpu.commit_smem()  # Orders the loads above before the copy that refills the slot.
+                    stages.release(slot)
 
-            return accumulator[...]
+            product = accumulator[...]
+            if tiling.lag:
+                stages.release(lax.rem(done + steps - 1, tiling.stages))
+            return product
 
-        def compute_tile(tile: jax.Array, block: jax.Array, done: jax.Array, tokens: int) -> None:
+        def load_targets(tile: jax.Array, tokens: int) -> jax.Array:
+            if targets is None:
+                return tile * width + plgpu.broadcasted_iota(jnp.int32, (tokens,), 0, layout=hopper.PER_COLUMN)
+            return plgpu.load(targets.at[tile, pl.ds(0, tokens)], layout=hopper.PER_COLUMN, optimized=False)
+
+        def compute_tile(item: _Item, done: jax.Array, tokens: int) -> None:
+            tile, block = item.tile, item.column * consumers + warpgroup
+            # What the epilogue needs is loaded first, to hide its latency, unless registers are short.
+            early_rows = load_targets(tile, tokens) if tokens <= 32 else None
             if matrices.bias is not None:
-                own_bias = matrices.bias.at[tiles.groups[tile], pl.ds(block * BLOCK, BLOCK)]
+                own_bias = matrices.bias.at[item.group, pl.ds(block * BLOCK, BLOCK)]
                 bias = plgpu.load(own_bias, layout=hopper.PER_ROW, optimized=False)
             product = pl.run_scoped(functools.partial(accumulate, done), plgpu.ACC((BLOCK, tokens), jnp.float32))
-            rows = plgpu.load(targets.at[tile, pl.ds(0, tokens)], layout=hopper.PER_COLUMN, optimized=False)
+            rows = load_targets(tile, tokens) if early_rows is None else early_rows
             if packed:
                 product *= mxfp4.REMAINING_FACTOR
             if matrices.bias is not None:
-                product += along_rows(bias, product)
+                product += along_rows(bias * (item.split == 0).astype(jnp.float32), product)
             if activation:
                 product = activation(product, swap_halves(product, backend) if gated else None)
             start = block * (BLOCK // 2 if gated else BLOCK)
-            store_columns(result, rows, start, product.astype(out.dtype), backend, upper_only=gated)
+            store_columns(result.at[item.split], rows, start, product.astype(dtype), backend, upper_only=gated)
 
-        def compute_item(item: jax.Array, done: jax.Array) -> jax.Array:
-            tile, column = divide(item, columns)
-            at_width = functools.partial(compute_tile, tile, column * consumers + warpgroup, done)
-            if tiling.narrower:
-                choice = sum((tiles.counts[tile] > tokens).astype(jnp.int32) for tokens in tiling.narrower)
-                lax.switch(choice, [functools.partial(at_width, tokens) for tokens in (*tiling.narrower, width)])
+        def compute_item(index: jax.Array, done: jax.Array) -> jax.Array:
+            item = describe(index)
+            at_width = functools.partial(compute_tile, item, done)
+            if narrower:
+                choice = sum((tiles.counts[item.tile] > tokens).astype(jnp.int32) for tokens in narrower)
+                lax.switch(choice, [functools.partial(at_width, tokens) for tokens in (*narrower, width)])
             else:
                 at_width(width)
             return done + steps
@@ -137,7 +172,7 @@ def multiply(
         backend,
         blocks=blocks,
         warpgroups=consumers + 1,
-        out_type=out,
+        out_type=jax.ShapeDtypeStruct((tiling.splits, *out.shape), dtype),
         scratch_types=(
             hopper.swizzled((tiling.stages, width, tiling.depth * BLOCK), inputs.dtype),
             w_slots,

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from pallas_kernels.matmul import mxfp4
 
@@ -36,10 +35,10 @@ class Tiles(NamedTuple):
 
     groups: jax.Array
     """`[tiles]`: the matrix of each."""
-    counts: jax.Array
-    """`[tiles]`: how many of its leading rows matter."""
+    counts: jax.Array | None
+    """`[tiles]`: how many of its leading rows matter. None if any may."""
     used: jax.Array
-    """`[1]`: how many leading tiles matter."""
+    """Its first element says how many leading tiles matter."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ class Activation:
             case "silu":
                 return x / (1 + jnp.exp(-self.alpha * x))
             case "gelu":
-                return 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))
+                return jnp.maximum(x, 0) - 0.5 * jnp.abs(x) * _erfc(jnp.abs(x) * math.sqrt(0.5))
             case "gelu_tanh":  # As a sigmoid: the GPU's fast tanh is too coarse near -1.
                 return x / (1 + jnp.exp(-2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
             case "relu":
@@ -71,6 +70,14 @@ class Activation:
             case "relu2":
                 return jnp.square(jnp.maximum(x, 0))
         raise ValueError(f"unknown activation {self.function!r}")
+
+
+def _erfc(x: jax.Array) -> jax.Array:
+    """For x >= 0, to 1.5e-7 (Abramowitz and Stegun, 7.1.26). Mosaic cannot lower `lax.erf`."""
+    t, series = 1 / (1 + 0.3275911 * x), jnp.zeros_like(x)
+    for coefficient in (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592):
+        series = (series + coefficient) * t
+    return series * jnp.exp(-x * x)
 
 
 def interleave(gate: jax.Array, up: jax.Array) -> jax.Array:

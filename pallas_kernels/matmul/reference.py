@@ -12,7 +12,7 @@ def multiply(
     inputs: jax.Array,
     matrices: Matrices,
     tiles: Tiles,
-    targets: jax.Array,
+    targets: jax.Array | None,
     *,
     out: jax.ShapeDtypeStruct,
     activation: Activation | None,
@@ -27,6 +27,9 @@ def multiply(
             product += bias
         if activation:
             product = activate(product, activation)
-        return result.at[jnp.where(targets[tile] < 0, len(result), targets[tile])].set(product, mode="drop")
+        if targets is None:
+            return lax.dynamic_update_slice_in_dim(result, product, tile * len(rows), axis=0)
+        own = targets[tile, : len(rows)]
+        return result.at[jnp.where(own < 0, len(result), own)].set(product, mode="drop")
 
-    return lax.fori_loop(0, tiles.used[0], one_tile, jnp.zeros(out.shape, jnp.float32)).astype(out.dtype)
+    return lax.fori_loop(0, tiles.used[0], one_tile, jnp.zeros(out.shape, jnp.float32)).astype(out.dtype)[None]

@@ -14,13 +14,15 @@ ops:
   norm: {op: layer_norm, bias: true}
   final_norm: {op: rms_norm}
   attention: {op: attention, heads: 4, kv_heads: 2, head_dim: 16, value_dim: 8, bias: [q, v], rope: {dims: 8}}
+  normed: {op: attention, heads: 2, kv_heads: 1, head_dim: 24, qk_norm: {weight_offset: 1}, rope: {dims: 16}}
   gated: {op: mlp, width: 24, bias: true, activation: {kind: swiglu, clamp: 0.5}}
   odd: {op: mlp, width: 21, activation: geglu}
   plain: {op: mlp, width: 20, activation: relu2}
 layer_types:
   parallel: [residual: [norm, sum: [[attention], [gated], [odd], [plain]]]]
+  serial: [residual: [norm, normed], residual: [final_norm, gated]]
 input: [{op: embedding}]
-layers: [parallel, parallel]
+layers: [serial, parallel, parallel]
 output: [final_norm, {op: lm_head}]
 """
 
@@ -33,17 +35,26 @@ def spec(tmp_path):
 
 def test_projections_of_one_op_become_one_matmul(spec):
     graph = compiler.lower(spec, kernels="xla").graph
-    _, (_, first), (_, second), _ = graph.blocks
+    first, second = (dict(graph.blocks)[f"layers.{index}"] for index in (1, 2))
     matmuls = [node.name for node in first if type(node.op).__name__ == "Linear"]
     assert matmuls == [
         *("attention/qkv", "attention/out", "gated/activation", "gated/down"),
         *("odd/gateup", "odd/down", "plain/activation", "plain/down"),
     ]
-    assert first == second
-    assert "layers.0, layers.1:" in str(graph)
+    assert first[:-1] == second[:-1]
 
 
-@pytest.mark.parametrize("name", ["fuse_activations", "merge_projections"])
+def test_a_layer_of_gpt_oss_is_eight_nodes_and_traced_once_for_each_type():
+    graph = compiler.lower("gpt-oss-20b", kernels="pallas").graph
+    work = [node for node in dict(graph.blocks)["layers.3"] if type(node.op).__name__ not in ("Pick", "Bundle")]
+    assert [(type(node.op).__name__, node.backend) for node in work] == [
+        (name, "hopper")
+        for name in ["AddNormalize", "Linear", "RotateAndStore", "Attend", "Linear", "AddNormalize", "Route", "Experts"]
+    ]
+    assert "layers.1, layers.3, layers.5" in str(graph)
+
+
+@pytest.mark.parametrize("name", [name for name in passes.PASSES if name != "keep_sampled_rows"])
 def test_a_pass_keeps_the_result(spec, name, monkeypatch):
     def logits():
         return compiler.compile(spec, "random", dtype="float32", kernels="xla").logits(np.arange(20))

@@ -32,6 +32,12 @@ CASES = {
     "decode window": Case([(1, 333), (1, 20)], window=100, group=3, page=8),
     "decode float16, soft cap": Case([(1, 90)], soft_cap=2.0, dtype="float16", group=7, window=200),
     "decode 256": Case([(1, 70)], key_dim=256, value_dim=256, group=4, window=128, page=128),
+    "decode folded": Case(
+        [(1, 37), (0, 0), (1, 1)], kv_heads=8, sinks=True, window=21, tiling=Tiling(1, 128, 2, fold_heads=True)
+    ),
+    "decode folded, split": Case(
+        [(1, 75)], kv_heads=2, group=3, page=8, tiling=Tiling(1, 64, 2, 1, 2, fold_heads=True)
+    ),
     "decode fp8": Case([(1, 150)], kv_dtype="float8_e4m3fn", window=140),
     "mixed": Case([(1, 70), (30, 30), (0, 0), (27, 200)], sinks=True),
     "chunk past its window": Case([(60, 190)], window=21, sinks=True),

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.experts import routed_experts
+from pallas_kernels.experts import Router, route, routed_experts
 from pallas_kernels.hopper import Backend
 from pallas_kernels.matmul import Activation, Matrices, Tiles, grouped_matmul, mxfp4
 from pallas_kernels.matmul.problem import interleave
@@ -41,7 +41,7 @@ def check_experts(backend, storage, choices, *, experts=4, hidden=128, width=64,
     up, first = random_matrices(random, experts, width, hidden, storage, gated=gated)
     down, [(down_weight, down_bias)] = random_matrices(random, experts, hidden, width, storage)
     inputs = jnp.asarray(random.normal(size=(len(choices), hidden)), dtype)
-    weights = random.uniform(0.1, 1, choices.shape).astype(np.float32)
+    weights = random.uniform(0.1, 0.9, choices.shape).astype(np.float32)
 
     expected = np.zeros(inputs.shape)
     for expert in range(experts):
@@ -56,8 +56,14 @@ def check_experts(backend, storage, choices, *, experts=4, hidden=128, width=64,
         expected[tokens] += weights[tokens, choice, None] * (inner @ down_weight[expert].T + down_bias[expert])
 
     activation = CLAMPED if gated else Activation("relu2", gated=False)
-    operands = inputs, choices.astype(np.int32), weights, up, down
-    result, twin = (routed_experts(*operands, activation=activation, backend=b) for b in (backend, Backend.XLA))
+    logits, router = np.full((len(choices), experts), -20, np.float32), Router(choices.shape[1], True, False)
+    np.put_along_axis(logits, choices, np.log(weights / (1 - weights)), axis=1)
+
+    def run(backend):
+        routes = route(logits, None, choices[:, 0] >= 0, router=router, used=len(choices), backend=backend)
+        return routed_experts(inputs, routes, up, down, activation=activation, backend=backend).total()
+
+    result, twin = run(backend), run(Backend.XLA)
     for reference in (expected, np.asarray(twin)):
         error = np.linalg.norm(np.asarray(result) - reference, axis=1)
         assert (error <= 0.008 * np.linalg.norm(reference, axis=1)).all()
@@ -68,9 +74,9 @@ def spread(tokens, experts=4, top_k=2):
 
 
 @pytest.mark.parametrize("storage", ["mxfp4", "bfloat16"])
-@pytest.mark.parametrize("tokens", [1, 5, 70])
-def test_agrees_with_a_loop_over_experts_and_with_its_twin(storage, tokens, backend):
-    check_experts(backend, storage, spread(tokens), hidden=192)
+@pytest.mark.parametrize(("tokens", "experts"), [(1, 4), (8, 8), (70, 4)])
+def test_agrees_with_a_loop_over_experts_and_with_its_twin(storage, tokens, experts, backend):
+    check_experts(backend, storage, spread(tokens, experts), hidden=192, experts=experts)
 
 
 @pytest.mark.parametrize("tokens", [3, 150])
@@ -102,7 +108,7 @@ def test_every_code_decodes_exactly_under_every_accepted_scale(backend):
     tiles = Tiles(np.zeros(1, np.int32), np.full(1, 64, np.int32), np.ones(1, np.int32))
     identity, rows = jnp.eye(64, dtype=jnp.bfloat16)[None], np.arange(64, dtype=np.int32)[None]
     result = grouped_matmul(identity, Matrices(mxfp4.pack(codes, scales)[None]), tiles, rows, rows=64, backend=backend)
-    np.testing.assert_array_equal(np.asarray(result, float).T, decode(codes, scales))
+    np.testing.assert_array_equal(np.asarray(result[0], float).T, decode(codes, scales))
 
 
 def test_the_low_nibble_comes_first():

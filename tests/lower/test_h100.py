@@ -25,7 +25,7 @@ def test_the_step_holds_the_kernels_and_updates_the_cache_in_place(rows, attenti
     text, memory = compiled.as_text(), compiled.memory_analysis()
 
     calls = kernel_calls(text)
-    assert [calls[name] for name in (attention, "kv_write", "mxfp4_matmul_silu", "mxfp4_matmul")] == [24] * 4
+    assert [calls[name] for name in (attention, "rotate_and_store", "mxfp4_matmul_silu", "mxfp4_matmul")] == [24] * 4
     assert len(re.findall("(?:may|must)-alias", text.partition("\n")[0])) == len(jax.tree.leaves(program.abstract_kv))
     assert memory.alias_size_in_bytes == size_in_bytes(program.abstract_kv)
     assert cache_copies(text, program) == []

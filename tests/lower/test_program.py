@@ -105,7 +105,7 @@ def test_a_bad_option_is_named(option):
 
 
 def test_a_spec_alone_has_no_weights():
-    with pytest.raises(compiler.CheckpointError, match='needs weights.*"random"'):
+    with pytest.raises(compiler.CheckpointError, match=r'needs weights.*"random"'):
         compiler.compile("gpt-oss-20b")
 
 

@@ -5,6 +5,7 @@ import pytest
 from compiler.graph.ir import Rotate
 from compiler.lower import rotary
 from compiler.spec.ops import Rope
+from pallas_kernels.heads import rotate
 
 YARN = {"factor": 32.0, "original_context": 4096}
 CONTEXTS = {"context": 131072, "spec_context": 131072}
@@ -30,7 +31,9 @@ def test_longrope_factors_follow_the_compiled_context(context, factor):
 @pytest.mark.parametrize(("pairs", "real", "imaginary"), [("halves", [0, 1], [2, 3]), ("adjacent", [0, 2], [1, 3])])
 def test_rotation_is_a_complex_product_even_far_out(pairs, real, imaginary):
     op, x = Rotate(Rope(theta=100.0, dims=4, pairs=pairs), head_dim=6), np.arange(1.0, 7.0)
-    result = rotary.rotate(op, jnp.array([x], jnp.bfloat16), rotary.angles(op, jnp.array([4095]), **CONTEXTS))
+    result = rotate(
+        jnp.array([[x]], jnp.bfloat16), rotary.angles(op, jnp.array([4095]), **CONTEXTS), adjacent=pairs == "adjacent"
+    )
     turned = (x[real] + 1j * x[imaginary]) * np.exp(4095j * np.array([1, 0.1]))
     x[real], x[imaginary] = turned.real, turned.imag
-    np.testing.assert_allclose(result[0], x, atol=5e-4)
+    np.testing.assert_allclose(result[0, 0], x, atol=5e-4)

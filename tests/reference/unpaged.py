@@ -19,7 +19,7 @@ class Unpaged:
     def logits(self, tokens):
         x = np.array(tokens)
         for block in (self.spec.input, *self.spec.layers, self.spec.output):
-            x = self._run(block, x)
+            x = self.run(block, x)
         return x
 
     def logprobs(self, prompt, reply):
@@ -31,9 +31,9 @@ class Unpaged:
         tensor = self._binding.read(path)
         return (decode_mxfp4(*tensor) if isinstance(tensor, Mxfp4Tensor) else tensor).astype(float)
 
-    def _run(self, block, x):
+    def run(self, block, x):
         for step in block:
-            x = x + self._run(step.body, x) if isinstance(step, tree.Residual) else self._apply(step.path, step.op, x)
+            x = x + self.run(step.body, x) if isinstance(step, tree.Residual) else self._apply(step.path, step.op, x)
         return x
 
     def _linear(self, path, x, expert=...):

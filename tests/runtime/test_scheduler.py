@@ -10,7 +10,7 @@ from compiler import Sampling
 from compiler.graph.ir import Cache
 from compiler.kv.plan import ring_pages
 from compiler.kv.rows import LAST_SAMPLED
-from compiler.kv.sizing import plan_cache
+from compiler.kv.sizing import Budget, plan_cache
 from compiler.runtime.memory import Memory
 from compiler.runtime.scheduler import Scheduler
 from compiler.runtime.sequence import Sequence
@@ -61,7 +61,7 @@ class Device:
 def make_scheduler(windows, *, step_tokens, checkpoints=True, **sizes):
     caches, counters = [Cache(1, 1, 1, window) for window in windows], Counter()
     plan = plan_cache(
-        caches, itemsize=1, budget=0, context=90, step_tokens=step_tokens, checkpoints=checkpoints, **sizes
+        caches, itemsize=1, budget=Budget(0), context=90, step_tokens=step_tokens, checkpoints=checkpoints, **sizes
     )
     memory = Memory(plan, counters, prefix_cache=checkpoints)
     return Scheduler(memory, counters, step_tokens=step_tokens, scoring_tokens=1), plan, counters

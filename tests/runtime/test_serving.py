@@ -116,3 +116,13 @@ def test_fp8_halves_the_pool_and_stays_close(windowed, unpaged):
     assert quarter.stats()["kv_bytes"] / half.stats()["kv_bytes"] == pytest.approx(0.5, abs=0.005)
     tokens = random_tokens(0, 60)
     assert 1e-3 < np.median(list(map(distance, quarter.logits(tokens), unpaged.logits(tokens)))) < 0.1
+
+
+def test_layer_outputs_match_layer_by_layer(model, unpaged):
+    tokens = random_tokens(0, 45)
+    outputs, x = model.layer_outputs(tokens), np.array(tokens)
+    assert list(outputs) == ["input", "layers.0", "layers.1", "layers.2", "output"]
+    for output, block in zip(
+        outputs.values(), (unpaged.spec.input, *unpaged.spec.layers, unpaged.spec.output), strict=True
+    ):
+        assert distance(output, x := unpaged.run(block, x)) < 2e-5

@@ -1,27 +1,15 @@
-import jax
 import numpy as np
 
 import compiler
-from compiler.lower import emit
 from tests.reference import tiny
 
 
-def test_activations_stay_finite_and_tokens_spread_over_the_experts(tmp_path, monkeypatch):
-    routed, route = [], emit.route
-
-    def spy(*arguments):
-        choices, weights = route(*arguments)
-        jax.debug.callback(lambda chosen: routed.append(np.asarray(chosen)), choices)
-        return choices, weights
-
-    monkeypatch.setattr(emit, "route", spy)
+def test_activations_stay_finite_and_tokens_spread_over_the_experts(tmp_path):
     folder = tiny.gpt_oss(layers=12, experts=32, width=64).write(tmp_path)
-    logits = compiler.compile(folder, "random", kv_pages=8, kernels="xla").logits(np.arange(128))
-    assert 0.5 < logits.std() < 2
-    assert len(routed) == 12
-    for choices in routed:
-        assert len(np.unique(choices)) >= 30
-        assert len(np.unique(choices[-8:])) >= 15
+    model = compiler.compile(folder, "random", kv_pages=32, kernels="xla")
+    model.generate([[token] for token in range(8)], compiler.Sampling(max_tokens=20, temperature=0))
+    assert 18 < model.stats()["experts_per_layer"] < 23  # Even routing of 8 tokens touches 21.
+    assert 0.5 < model.logits(np.arange(128)).std() < 2
 
 
 def test_weights_do_not_depend_on_the_dtype(tiny_gpt_oss):

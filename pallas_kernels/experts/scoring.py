@@ -1,16 +1,35 @@
 """Chooses each token's experts, without a sort."""
 
+from dataclasses import dataclass
+
 import jax
 import jax.numpy as jnp
 
-from compiler.spec.ops import ExpertGroups, Router
+
+@dataclass(frozen=True)
+class Groups:
+    """Experts come from the best `keep` of `count` groups, as ranked by the sum of their best `score_top`."""
+
+    count: int
+    keep: int
+    score_top: int
 
 
-def route(
+@dataclass(frozen=True)
+class Router:
+    top_k: int
+    sigmoid: bool = False
+    """Scores are sigmoids of the logits, instead of their softmax."""
+    renormalize: bool = True
+    scale: float = 1.0
+    groups: Groups | None = None
+
+
+def choose(
     router: Router, logits: jax.Array, selection_bias: jax.Array | None, live: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Choices and weights, `[tokens, top_k]`. Tokens that are not live choose -1."""
-    scores = jax.nn.softmax(logits) if router.score == "softmax" else jax.nn.sigmoid(logits)
+    scores = jax.nn.sigmoid(logits) if router.sigmoid else jax.nn.softmax(logits)
     # Both scores rise with the logits, which tell experts apart even where the scores round to the same number.
     merit = logits if selection_bias is None and not router.groups else scores
     if selection_bias is not None:
@@ -19,7 +38,7 @@ def route(
         merit = _within_best_groups(router.groups, merit)
     picked = _ranks(merit)[:, None, :] == jnp.arange(router.top_k)[:, None]
     choices = jnp.where(picked & live[:, None, None], jnp.arange(logits.shape[1]), -1).max(-1)
-    if router.score == "softmax" and router.renormalize:
+    if router.renormalize and not router.sigmoid:
         return choices, jax.nn.softmax(jnp.where(picked, logits[:, None], 0).sum(-1)) * router.scale
     weights = jnp.where(picked, scores[:, None], 0).sum(-1)
     if router.renormalize:
@@ -33,7 +52,7 @@ def _ranks(values: jax.Array) -> jax.Array:
     return ((other > mine) | ((other == mine) & (index < index[:, None]))).sum(-1)
 
 
-def _within_best_groups(groups: ExpertGroups, merit: jax.Array) -> jax.Array:
+def _within_best_groups(groups: Groups, merit: jax.Array) -> jax.Array:
     grouped = merit.reshape(len(merit), groups.count, -1)
     group_merit = jnp.where(_ranks(grouped) < groups.score_top, grouped, 0).sum(-1)
     return jnp.where(_ranks(group_merit)[..., None] < groups.keep, grouped, -jnp.inf).reshape(merit.shape)

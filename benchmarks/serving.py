@@ -1,0 +1,56 @@
+"""gpt-oss-20b's runtime on a GPU, with random weights: warm-up, memory, a long prompt and a second turn.
+
+python -m benchmarks.serving
+"""
+
+import time
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+import compiler
+
+_RANDOM = np.random.default_rng(0)
+
+
+def seconds(action: Callable[..., object], *arguments: object) -> float:
+    began = time.perf_counter()
+    action(*arguments)
+    return time.perf_counter() - began
+
+
+def prompt(length: int) -> list[int]:
+    return _RANDOM.integers(0, 200_000, length).tolist()
+
+
+def exactly(tokens: int) -> compiler.Sampling:
+    return compiler.Sampling(max_tokens=tokens, ignore_eos=True)
+
+
+def report(model: compiler.Model) -> None:
+    print(f"warm_up: {seconds(model.warm_up):.1f} s for {(programs := model.stats()['compilations'])} programs")
+
+    whole = seconds(model.generate, [prompt(1024)], exactly(256))
+    print(f"256 tokens after a prompt of 1,024: {1e3 * whole / 256:.2f} ms a token, the prompt included")
+
+    history = prompt(16_000)
+    history += model.generate([history], exactly(64))[0].tokens + prompt(32)
+    cold, warm = (seconds(model.generate, [tokens], exactly(1)) for tokens in (prompt(len(history)), history))
+    print(
+        f"first token after 16,096: {1e3 * cold:.0f} ms cold, {1e3 * warm:.1f} ms as a second turn ({cold / warm:.0f}x)"
+    )
+
+    print(f"a prompt of 120,000 tokens and 16 more: {seconds(model.generate, [prompt(120_000)], exactly(16)):.1f} s")
+
+    stats, memory = model.stats(), jax.devices()[0].memory_stats()
+    print(
+        f"peak memory: {(memory['peak_bytes_in_use'] - stats['kv_bytes']) / 1e9:.2f} GB beside {stats['kv_bytes'] / 1e9:.1f} GB of KV"
+    )
+    print(f"compilations since warm_up: {stats['compilations'] - programs}")
+
+
+if __name__ == "__main__":
+    model = compiler.compile("gpt-oss-20b", weights="random", kernels="pallas")
+    print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
+    report(model)

@@ -1,0 +1,116 @@
+"""What each kind of node computes."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from compiler.graph import ir
+from compiler.graph.ir import Node
+from compiler.kv.batch import Addresses
+from compiler.kv.plan import CachePlan
+from pallas_kernels.attention import paged_attention
+from pallas_kernels.experts import route, routed_experts
+from pallas_kernels.heads import Angles, HeadNorms, rotate, rotate_and_store
+from pallas_kernels.kv_write import write_slots
+from pallas_kernels.matmul import Matrices
+from pallas_kernels.matmul.linear import linear
+from pallas_kernels.norm import add_normalize, normalize
+from pallas_kernels.terms import Terms
+
+type Pages = dict[str, tuple[jax.Array, jax.Array]]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class StepContext:
+    """What every block of one step shares."""
+
+    tokens: jax.Array
+    tables: jax.Array
+    addresses: Addresses
+    angles: tuple[Angles, ...]
+    rotations: tuple[ir.Rotate, ...] = field(metadata={"static": True})
+    plan: CachePlan = field(metadata={"static": True})
+    dtype: jnp.dtype = field(metadata={"static": True})
+    decode: bool = field(metadata={"static": True})
+    used: int = field(metadata={"static": True})
+    """The tokens after this many are always padding."""
+
+    def dtype_of(self, node: Node) -> jnp.dtype:
+        return self.dtype if node.precision == "model" else jnp.dtype(jnp.float32)
+
+    def angles_of(self, rotation: ir.Rotate) -> Angles:
+        return self.angles[self.rotations.index(rotation)]
+
+    def slots_of(self, cache: ir.Cache) -> jax.Array:
+        return self.addresses.slots[self.plan.group_of(cache.window)]
+
+
+def run_node(node: Node, inputs: list[Any], weights: dict[str, jax.Array], pages: Pages, step: StepContext) -> Any:
+    """Most values are arrays `[tokens, width]`, or `Terms` of one. A node that stores keys updates `pages`."""
+    x, at, backend = inputs[0] if inputs else step.tokens, step.addresses, node.backend
+    match node.op:
+        case ir.Embed(by):
+            return weights["weight"][step.tokens if by == "token" else at.positions]
+        case ir.Add():
+            return functools.reduce(jnp.add, map(_wide, inputs))
+        case ir.Scale(by):
+            return _wide(x) * by
+        case ir.SoftCap(cap):
+            return cap * jnp.tanh(_wide(x) / cap)
+        case ir.Clamp(limit):
+            return jnp.clip(x, -limit, limit)
+        case ir.Slice(start):
+            return x[:, start : start + node.width]
+        case ir.KeepSampled():
+            return x[at.sampled]
+        case ir.Bundle():
+            return inputs
+        case ir.Pick(index):
+            return x[index]
+        case ir.Normalize(norm):
+            return normalize(norm, x, **weights)
+        case ir.AddNormalize(norm):
+            terms = inputs[1] if isinstance(inputs[1], Terms) else Terms(inputs[1][None])
+            matrix = weights.get("projection_weight")
+            projection = None if matrix is None else (matrix, weights.get("projection_bias"))
+            operands = x, terms, weights["weight"], weights.get("bias"), projection
+            return add_normalize(*operands, norm=norm, dtype=step.dtype, used=min(step.used, len(x)), backend=backend)
+        case ir.Linear(activation):
+            how = {"activation": activation, "dtype": step.dtype_of(node), "split": node.as_terms}
+            return linear(x.astype(step.dtype), **weights, **how, backend=backend)
+        case ir.Activate(activation):
+            return activation(*map(_wide, inputs))
+        case ir.Rotate(rope, dim):
+            turned = rotate(x.reshape(len(x), -1, dim), step.angles_of(node.op), adjacent=rope.pairs == "adjacent")
+            return turned.reshape(x.shape)
+        case ir.Store(cache):
+            keys, values = (fresh.reshape(len(x), cache.heads, -1) for fresh in inputs)
+            pages[node.owner] = write_slots(keys, values, *pages[node.owner], step.slots_of(cache), backend=backend)
+            return None
+        case ir.RotateAndStore(cache, rotation, eps):
+            gains = HeadNorms(weights["query_gain"], weights["key_gain"]) if weights else None
+            fresh = x.reshape(len(x), -1, cache.key_dim), step.angles_of(rotation), gains
+            queries, keys, values = rotate_and_store(
+                *fresh, *pages[node.owner], step.slots_of(cache), eps=eps, backend=backend
+            )
+            pages[node.owner] = keys, values
+            return queries.reshape(len(x), -1)
+        case ir.Attend(cache, heads, scores):
+            keyed = *pages[node.owner], step.tables, at.rows[step.plan.group_of(cache.window)], weights.get("sinks")
+            mixed = paged_attention(
+                x.reshape(len(x), heads, -1), *keyed, scores=scores, decode=step.decode, backend=backend
+            )
+            return mixed.reshape(len(x), -1)
+        case ir.Route(router):
+            return route(x, weights.get("selection_bias"), at.live, router=router, used=step.used, backend=backend)
+        case ir.Experts(activation):
+            up, down = (Matrices(weights[f"{part}_weight"], weights.get(f"{part}_bias")) for part in ("up", "down"))
+            return routed_experts(x.astype(step.dtype), inputs[1], up, down, activation=activation, backend=backend)
+
+
+def _wide(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.float32)

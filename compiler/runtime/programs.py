@@ -1,0 +1,137 @@
+"""The device programs that serving needs, each compiled once."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from compiler.kv.arrays import KV, map_pages
+from compiler.kv.batch import Batch, make_batch, owners
+from compiler.kv.rows import LAST_SAMPLED, Bucket
+from compiler.lower.program import Program, Weights
+from compiler.runtime import sampler
+from compiler.runtime.sampler import SamplerState
+
+MAPPINGS_PER_CALL = 4096
+
+GPU_COMPILER_OPTIONS: dict[str, Any] = {
+    # Tuning each matmul would take most of the compile time.
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_autotune_level": 0,
+}
+
+
+class Sampler(NamedTuple):
+    rows: int
+    filters: bool
+
+
+class Handover(NamedTuple):
+    """What a step leaves for the sampler. It is donated to the next step of as many rows, so it never moves."""
+
+    logits: jax.Array
+    knobs: jax.Array
+    experts_touched: jax.Array
+
+
+class Scored(NamedTuple):
+    """What a scoring step gives for each of its tokens."""
+
+    logits: jax.Array
+    hidden: jax.Array
+    """`[blocks but the last, tokens, hidden]`."""
+
+
+type Key = Bucket | Sampler | str
+
+
+def pack(batch: Batch, knobs: np.ndarray) -> np.ndarray:
+    """Each array from the host costs an upload of its own, so all travel as one."""
+    return np.concatenate([leaf.ravel() for leaf in jax.tree.leaves((batch, knobs))])
+
+
+class Programs:
+    def __init__(self, program: Program, device: jax.Device, counters: Counter[str]) -> None:
+        self._program, self._device, self._counters = program, device, counters
+        self._compiled: dict[Key, Callable[..., Any]] = {}
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._compiled
+
+    def __getitem__(self, key: Key) -> Callable[..., Any]:
+        self.compile([key])
+        return self._compiled[key]
+
+    def compile(self, keys: Iterable[Key]) -> None:
+        """Tracing holds the interpreter, but XLA compiles one program while the next is traced."""
+        if missing := [key for key in keys if key not in self._compiled]:
+            options = GPU_COMPILER_OPTIONS if self._device.platform == "gpu" else None
+            with ThreadPoolExecutor(os.cpu_count()) as pool, jax.default_device(self._device):
+                jobs = {key: pool.submit(self._trace(key).lower().compile, options) for key in missing}
+                self._compiled |= {key: job.result() for key, job in jobs.items()}
+            self._counters["compilations"] += len(missing)
+
+    def abstract_state(self) -> SamplerState:
+        slots = self._program.cache_plan.sequences
+        return SamplerState(_shaped(slots), _shaped(slots, self._program.spec.vocab, dtype=bool))
+
+    def abstract_handover(self, rows: int) -> Handover:
+        logits = _shaped(rows, self._program.spec.vocab, dtype=jnp.float32)
+        return Handover(logits, _shaped(sampler.KNOBS, rows), _shaped())
+
+    def _trace(self, key: Key) -> jax.stages.Traced:
+        state = self.abstract_state()
+        match key:
+            case Bucket():
+                return self._trace_step(key)
+            case Sampler(rows, filters):
+                jitted = jax.jit(sample, static_argnames="filters", donate_argnames="state")
+                return jitted.trace(self.abstract_handover(rows), state, filters=filters)
+            case "map_pages":
+                tables = self._program.abstract_kv.tables
+                return jax.jit(map_pages, donate_argnums=0).trace(tables, _shaped(MAPPINGS_PER_CALL, 3))
+            case _:
+                row = _shaped(self._program.spec.vocab, dtype=bool)
+                return jax.jit(mark_seen, donate_argnums=0).trace(state.seen, _shaped(), row)
+
+    def _trace_step(self, bucket: Bucket) -> jax.stages.Traced:
+        program = self._program
+        layout = make_batch([], [], bucket, program.cache_plan), np.zeros((sampler.KNOBS, bucket.rows), np.int32)
+
+        def step(weights: Weights, last: jax.Array, packed: jax.Array, kv: KV, _: Handover | None) -> tuple[KV, Any]:
+            batch, knobs = _unpack(packed, layout)
+            latest = last[batch.sequences[owners(batch)[0]]]
+            batch = replace(batch, tokens=jnp.where(batch.tokens == LAST_SAMPLED, latest, batch.tokens))
+            logits, kv, hidden, touched = program._run(weights, kv, batch)
+            return kv, Scored(logits, jnp.stack(hidden)) if bucket.every_logit else Handover(logits, knobs, touched)
+
+        handover = None if bucket.every_logit else self.abstract_handover(bucket.rows)
+        return jax.jit(step, donate_argnums=(3, 4), keep_unused=True).trace(
+            program.abstract_weights, self.abstract_state().last, pack(*layout), program.abstract_kv, handover
+        )
+
+
+def sample(handover: Handover, state: SamplerState, *, filters: bool) -> tuple[jax.Array, SamplerState]:
+    with jax.named_scope("sampling"):
+        picks, state = sampler.sample(handover.logits, handover.knobs, state, filters=filters)
+        return jnp.concatenate([picks, jnp.full_like(picks[:1], handover.experts_touched)]), state
+
+
+def mark_seen(seen: jax.Array, slot: jax.Array, row: jax.Array) -> jax.Array:
+    return seen.at[slot].set(row)
+
+
+def _shaped(*shape: int, dtype: Any = jnp.int32) -> Any:
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def _unpack(packed: jax.Array, layout: Any) -> Any:
+    leaves, structure = jax.tree.flatten(layout)
+    parts = jnp.split(packed, np.cumsum([leaf.size for leaf in leaves[:-1]]))
+    return jax.tree.unflatten(structure, [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True)])

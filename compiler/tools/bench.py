@@ -1,0 +1,147 @@
+"""Times `generate` end to end, and sets each figure beside the device's measured limits."""
+
+import re
+import statistics
+import time
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+from rich.table import Table
+
+from compiler.errors import RequestError
+from compiler.lower.options import default_device
+from compiler.lower.program import Program
+from compiler.runtime.model import Model
+from compiler.runtime.request import Sampling
+from compiler.tools.cost import Limits, Rows, least_seconds
+from compiler.tools.limits import measure_limits
+
+_REPEAT_UNDER_SECONDS = 3
+_DECODE_SAMPLES = 16
+
+
+class Work(NamedTuple):
+    requests: int
+    prompt: int
+    reply: int
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not (match := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)\+([1-9]\d*)", text)):
+            raise RequestError(f"work is written REQUESTSxPROMPT+REPLY, such as 8x64+1024, not {text!r}")
+        return cls(*map(int, match.groups()))
+
+    def __str__(self) -> str:
+        return f"{self.requests}x{self.prompt}+{self.reply}"
+
+    def prompts(self, vocab: int) -> list[list[int]]:
+        return np.random.default_rng(self).integers(0, vocab, (self.requests, self.prompt)).tolist()
+
+    def check(self, program: Program) -> None:
+        if self.prompt + self.reply > (longest := program.cache_plan.longest):
+            raise RequestError(
+                f"{self} needs {self.prompt + self.reply} tokens a sequence, but {longest} fit; shorten it"
+            )
+
+
+@dataclass(frozen=True)
+class Figure:
+    work: str
+    seconds: float
+    ms_per_step: float
+    """The whole call, prompts included, over the length of a reply."""
+    output_tokens_per_second: float
+    prompt_tokens_per_second: float
+    experts_per_layer: float
+    share_of_limit: float
+    preemptions: int
+
+
+def bench(model: Model, works: list[Work], sampling: Sampling, startup: float) -> dict[str, Any]:
+    """`startup` is how long `compile` took. The model should have no prefix cache."""
+    for work in works:
+        work.check(model.program)
+    began = time.perf_counter()
+    next(
+        model.stream(
+            works[0].prompts(model.program.spec.vocab)[0],
+            replace(sampling, max_tokens=1),
+        )
+    )
+    first_token = startup + time.perf_counter() - began
+    limits = measure_limits(model.program.options.dtype)
+    return {
+        "spec": model.program.spec.name,
+        "device": default_device().device_kind,
+        "jax": jax.__version__,
+        "limits": limits._asdict(),
+        "compile_to_first_token_seconds": first_token,
+        "figures": [asdict(measure(model, work, sampling, limits)) for work in works],
+    }
+
+
+def measure(model: Model, work: Work, sampling: Sampling, limits: Limits) -> Figure:
+    """Compiles first. Then times one run, or for short work the median of five."""
+    prompts, sampling = (
+        work.prompts(model.program.spec.vocab),
+        replace(sampling, max_tokens=work.reply, ignore_eos=True),
+    )
+    if work.requests > 8:
+        model.warm_up()  # Rows come and go, through most of the buckets.
+    else:
+        model.generate(prompts, replace(sampling, max_tokens=min(work.reply, 4)))
+    before, runs = model._engine.counters.copy(), list[float]()
+    while len(runs) < (1 if sum(runs[:1]) > _REPEAT_UNDER_SECONDS else 5):
+        began = time.perf_counter()
+        model.generate(prompts, sampling)
+        runs.append(time.perf_counter() - began)
+    seconds, counted = statistics.median(runs), model._engine.counters - before
+    return Figure(
+        work=str(work),
+        seconds=seconds,
+        ms_per_step=1e3 * seconds / work.reply,
+        output_tokens_per_second=work.requests * work.reply / seconds,
+        prompt_tokens_per_second=work.requests * work.prompt / seconds,
+        experts_per_layer=(experts := counted["experts_touched"] / max(counted["expert_layers"], 1)),
+        share_of_limit=_least_seconds(model.program, work, limits, experts) / seconds,
+        preemptions=counted["preemptions"],
+    )
+
+
+def _least_seconds(program: Program, work: Work, limits: Limits, experts: float) -> float:
+    """All prompts in one step, then all replies side by side: no schedule reads or computes less."""
+    prefill = least_seconds(program, [Rows(0, work.prompt, work.requests)], limits)
+    starts = work.prompt + (np.arange(_DECODE_SAMPLES) + 0.5) * (work.reply - 1) // _DECODE_SAMPLES
+    steps = [least_seconds(program, [Rows(int(start), 1, work.requests)], limits, experts) for start in starts]
+    return prefill + (work.reply - 1) * statistics.mean(steps)
+
+
+def as_table(report: dict[str, Any]) -> Table:
+    bandwidth, rate = report["limits"].values()
+    table = Table(
+        *(
+            "Work",
+            "Seconds",
+            "ms/step",
+            "Out tokens/s",
+            "In tokens/s",
+            "Experts",
+            "Of limit",
+        ),
+        title=f"{report['spec']} on {report['device']}",
+        caption=f"Limits: {bandwidth / 1e9:,.0f} GB/s, {rate / 1e12:,.2f} TFLOP/s. "
+        f"Compile to first token: {report['compile_to_first_token_seconds']:.1f} s.",
+    )
+    for figure in (Figure(**fields) for fields in report["figures"]):
+        table.add_row(
+            figure.work,
+            f"{figure.seconds:.3f}",
+            f"{figure.ms_per_step:.3f}",
+            f"{figure.output_tokens_per_second:,.0f}",
+            f"{figure.prompt_tokens_per_second:,.0f}",
+            f"{figure.experts_per_layer:.1f}" if figure.experts_per_layer else "",
+            f"{figure.share_of_limit:.0%}",
+        )
+    return table

@@ -1,0 +1,57 @@
+"""Routed experts: lay the routed tokens out in tiles, and run two grouped matmuls. No token is dropped."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from pallas_kernels.experts import hopper, scoring
+from pallas_kernels.experts.layout import Routes, sort_into_tiles
+from pallas_kernels.experts.scoring import Groups, Router
+from pallas_kernels.hopper import MMA_DTYPES, Backend
+from pallas_kernels.matmul import Activation, Matrices, grouped_matmul
+from pallas_kernels.terms import Terms
+
+__all__ = ["Groups", "Router", "Routes", "obstacle", "route", "routed_experts"]
+
+_MOST_UNSORTED_TOKENS = 32
+
+
+def obstacle(dtype: DTypeLike) -> str | None:
+    """Why the Hopper kernel cannot run experts in this dtype, if it cannot."""
+    if jnp.dtype(dtype) not in MMA_DTYPES:
+        return f"the experts kernel computes in bfloat16 or float16, not {jnp.dtype(dtype)}"
+    return None
+
+
+@functools.partial(jax.jit, static_argnames=("router", "used", "backend"))
+def route(
+    logits: jax.Array, selection_bias: jax.Array | None, live: jax.Array, *, router: Router, used: int, backend: Backend
+) -> Routes:
+    """Routes for `[tokens, experts]` logits. Tokens that are not `live` get none, and at most the first `used` are."""
+    tokens, experts = logits.shape
+    few = tokens <= _MOST_UNSORTED_TOKENS and tokens % 8 == 0
+    if backend is not Backend.XLA and few and experts % 8 == 0 and experts <= 256 and not router.groups:
+        return hopper.route(logits, selection_bias, live, router=router, used=used, backend=backend)
+    # Each tile reads its expert's weights again, so tiles are wide enough that most experts need one.
+    widths = (1, 8, 16, 32, 64) if backend is Backend.XLA else (8, 16, 32, 64)
+    width = next((width for width in widths if width >= min(used, 2 * used * router.top_k / experts)), 128)
+    return sort_into_tiles(*scoring.choose(router, logits, selection_bias, live), experts, width)
+
+
+@functools.partial(jax.jit, static_argnames=("activation", "backend"))
+def routed_experts(
+    inputs: jax.Array, routes: Routes, up: Matrices, down: Matrices, *, activation: Activation, backend: Backend
+) -> Terms:
+    """Each of `[tokens, hidden]` through each of its experts. If gated, `up` has the gate's rows interleaved."""
+    (tokens, hidden), top_k = inputs.shape, len(routes.shares)
+    inputs = jnp.pad(inputs, ((0, 0), (0, up.sizes[1] - hidden)))
+    inputs = inputs[None] if routes.sources is None else inputs.at[routes.sources].get(mode="promise_in_bounds")
+    tiled = len(routes.targets), inputs.shape[1]
+    inner = grouped_matmul(
+        inputs, up, routes.tiles, None, rows=tiled[0] * tiled[1], activation=activation, backend=backend
+    )
+    inner = inner.reshape(*tiled, -1)
+    outer = grouped_matmul(inner, down, routes.tiles, routes.targets, rows=top_k * tokens, split=True, backend=backend)
+    return Terms(outer.reshape(-1, tokens, outer.shape[-1])[..., :hidden], routes.shares)

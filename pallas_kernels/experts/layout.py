@@ -1,0 +1,43 @@
+"""Lays routed tokens out in tiles, each of one expert, in plain JAX."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.matmul import Tiles
+
+
+class Routes(NamedTuple):
+    tiles: Tiles
+    targets: jax.Array
+    """`[tiles, width or more]`: the route, `choice * tokens + token`, that each row of each tile serves, or -1."""
+    sources: jax.Array | None
+    """`[tiles, width]`: the token in each row. None if every tile holds all the tokens, in order."""
+    shares: jax.Array
+    """`[top_k, tokens or more]`: the weight of each route, and 0 where there is none."""
+    touched: jax.Array
+    """Its first element counts the distinct experts."""
+
+
+def sort_into_tiles(choices: jax.Array, shares: jax.Array, experts: int, width: int) -> Routes:
+    """A counting sort of `[tokens, top_k]` choices, in which each expert starts a new tile. -1 chooses nothing."""
+    flat = choices.T.ravel()
+    most = min(flat.size, (flat.size + experts * (width - 1)) // width)
+    chosen = flat == jnp.arange(experts)[:, None]
+    so_far = _running_count(chosen)
+    loads = so_far[:, -1]
+    needed = -(-loads // width)
+    ends = _running_count(needed)
+    starts = (ends - needed) * width
+    places = jnp.where(flat < 0, most * width, jnp.where(chosen, starts[:, None] + so_far - 1, 0).sum(0))
+    targets = jnp.full(most * width, -1).at[places].set(jnp.arange(flat.size), mode="drop").reshape(most, width)
+    tile = jnp.arange(most)
+    groups = jnp.minimum((tile[:, None] >= ends).sum(1), experts - 1)
+    tiles = Tiles(groups, jnp.minimum((starts + loads)[groups] - tile * width, width), ends[-1:])
+    sources = jnp.maximum(targets, 0) % len(choices)
+    return Routes(tiles, targets, sources, jnp.where(choices < 0, 0, shares).T, (loads > 0).sum(keepdims=True))
+
+
+def _running_count(counts: jax.Array) -> jax.Array:
+    return jnp.cumsum(counts, axis=-1, dtype=jnp.int32)

@@ -1,0 +1,39 @@
+"""Takes a merged Q/K/V projection to rotated queries, and to keys and values in the cache."""
+
+import functools
+
+import jax
+
+from pallas_kernels.heads import hopper, reference
+from pallas_kernels.heads.reference import Angles, HeadNorms, rotate
+from pallas_kernels.hopper import Backend
+
+__all__ = ["Angles", "HeadNorms", "fits", "rotate", "rotate_and_store"]
+
+
+def fits(dim: int, rotating: int) -> bool:
+    """Whether heads of this size, whose first `rotating` dimensions turn as two halves, suit the Hopper kernel."""
+    return rotating % 16 == 0 and dim % 8 == 0 and dim <= 256
+
+
+@functools.partial(jax.jit, static_argnames=("eps", "backend"))
+def rotate_and_store(
+    heads: jax.Array,
+    angles: Angles,
+    gains: HeadNorms | None,
+    key_cache: jax.Array,
+    value_cache: jax.Array,
+    slots: jax.Array,
+    *,
+    eps: float = 0.0,
+    backend: Backend,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns the queries and the two caches.
+
+    `heads` is `[tokens, heads, dim]`: those of the queries, then keys, then values. With `gains`, queries and keys
+    get an RMS norm first. A token whose slot is negative is not stored.
+    """
+    operands = heads, angles, gains, key_cache, value_cache, slots
+    if backend is Backend.XLA:
+        return reference.rotate_and_store(*operands, eps=eps)
+    return hopper.rotate_and_store(*operands, eps=eps, backend=backend)

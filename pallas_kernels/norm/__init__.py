@@ -1,0 +1,51 @@
+"""Adds a layer's result to the residual stream and normalises it, with the router's logits if one follows."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.hopper import Backend
+from pallas_kernels.matmul.linear import xla_linear
+from pallas_kernels.norm import hopper, reference
+from pallas_kernels.norm.reference import Norm, normalize
+from pallas_kernels.terms import Terms
+
+__all__ = ["Norm", "add_normalize", "normalize", "obstacle"]
+
+_MOST_PROJECTED = 1024  # Tokens times outputs. Past it, a matmul of its own is quicker.
+
+
+def obstacle(norm: Norm) -> str | None:
+    """Why the Hopper kernel cannot take this norm, if it cannot."""
+    if hopper.fold_width(norm.size) is None:
+        return f"the norm kernel cannot fold {norm.size} features into 64 rows of 8, 16, ... or 128"
+    return None
+
+
+@functools.partial(jax.jit, static_argnames=("norm", "dtype", "used", "backend"))
+def add_normalize(
+    residual: jax.Array,
+    terms: Terms,
+    weight: jax.Array,
+    bias: jax.Array | None = None,
+    projection: tuple[jax.Array, jax.Array | None] | None = None,
+    *,
+    norm: Norm,
+    dtype: jnp.dtype,
+    used: int,
+    backend: Backend,
+) -> tuple[jax.Array, ...]:
+    """The float32 sum, its norm in `dtype`, and if given a matrix and bias, the float32 projection of that.
+
+    Only the first `used` tokens matter. The results for the others are undefined.
+    """
+    operands = residual, terms, weight, bias
+    if backend is Backend.XLA:
+        results: tuple[jax.Array, ...] = reference.add_normalize(*operands, norm=norm, dtype=dtype)
+    else:
+        fused = projection if projection and used * len(projection[0]) <= _MOST_PROJECTED else None
+        results = hopper.add_normalize(*operands, fused, norm=norm, dtype=dtype, used=used, backend=backend)
+    if projection and len(results) == 2:
+        results += (xla_linear(results[1], *projection, activation=None, dtype=jnp.dtype(jnp.float32)),)
+    return results

@@ -1,0 +1,32 @@
+"""Normalisation, and the sum before it, in plain JAX."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.terms import Terms
+
+
+@dataclass(frozen=True)
+class Norm:
+    size: int
+    """Each run of this many features is normalised on its own."""
+    eps: float
+    centered: bool
+
+
+def normalize(norm: Norm, x: jax.Array, weight: jax.Array, bias: jax.Array | None = None) -> jax.Array:
+    runs = x.astype(jnp.float32).reshape(len(x), -1, norm.size)
+    if norm.centered:
+        runs -= runs.mean(-1, keepdims=True)
+    runs = runs * lax.rsqrt(jnp.square(runs).mean(-1, keepdims=True) + norm.eps) * weight
+    return (runs if bias is None else runs + bias).reshape(x.shape)
+
+
+def add_normalize(
+    residual: jax.Array, terms: Terms, weight: jax.Array, bias: jax.Array | None, *, norm: Norm, dtype: jnp.dtype
+) -> tuple[jax.Array, jax.Array]:
+    total = residual.astype(jnp.float32) + terms.total()
+    return total, normalize(norm, total, weight, bias).astype(dtype)

@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+
+from pallas_kernels.experts import Groups, Router, route
+
+ODDS = [1, 8, 2, 2, 4, 3, 1e-9, 1e-9]  # Softmax: twentieths. Sigmoid: 1/2, 8/9, 2/3, 2/3, 4/5, 3/4.
+
+
+def routed(router, logits, backend, *, bias=None, live=None):
+    """`[tokens, experts]`: the weight with which each token meets each expert, read back from the tiles."""
+    tokens = len(logits)
+    live = np.ones(tokens, bool) if live is None else live
+    routes = route(logits.astype(np.float32), bias, live, router=router, used=tokens, backend=backend)
+    weights, shares, groups = np.zeros(logits.shape), np.asarray(routes.shares), np.asarray(routes.tiles.groups)
+    for tile, targets in enumerate(np.asarray(routes.targets)[: routes.tiles.used[0]]):
+        for row in np.flatnonzero(targets >= 0):
+            choice, token = divmod(targets[row], tokens)
+            assert token == (row if routes.sources is None else routes.sources[tile, row])
+            weights[token, groups[tile]] += shares[choice, token]
+    assert routes.touched[0] == weights.any(0).sum()
+    assert not shares[:, :tokens][:, ~live].any()
+    return weights
+
+
+@pytest.mark.parametrize(
+    ("router", "favoured", "expected"),
+    [
+        (Router(2), None, {1: 2 / 3, 4: 1 / 3}),
+        (Router(4, renormalize=False), None, {1: 0.4, 4: 0.2, 5: 0.15, 2: 0.1}),
+        (Router(2, sigmoid=True, renormalize=False, scale=9.0), None, {1: 8, 4: 7.2}),
+        (Router(2, sigmoid=True), 0, {0: 9 / 25, 1: 16 / 25}),
+        (Router(2, sigmoid=True, groups=Groups(4, 1, 2)), None, {4: 16 / 31, 5: 15 / 31}),
+    ],
+)
+def test_choices_and_weights(router, favoured, expected, backend):
+    bias = None if favoured is None else np.eye(8, dtype=np.float32)[favoured]
+    weights = routed(router, np.log([ODDS] * 8), backend, bias=bias)
+    np.testing.assert_allclose(weights, [[expected.get(expert, 0) for expert in range(8)]] * 8, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("tokens", "experts"), [(8, 32), (32, 128), (300, 32)])
+def test_each_live_token_meets_its_best_experts(tokens, experts, backend):
+    logits, live = np.random.default_rng(0).normal(size=(tokens, experts)), np.arange(tokens) % 5 != 3
+    expected = np.exp(logits) * (logits >= np.sort(logits)[:, [-4]])
+    expected *= live[:, None] / expected.sum(1, keepdims=True)
+    logits[~live] = np.nan  # Padding can hold anything.
+    np.testing.assert_allclose(routed(Router(4), logits, backend, live=live), expected, rtol=1e-4)
