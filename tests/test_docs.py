@@ -1,0 +1,94 @@
+"""The manual's examples run, and its reference names everything."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+from typing import get_args
+
+import numpy as np
+import pytest
+from pydantic import BaseModel
+from typer.testing import CliRunner
+
+import compiler
+from compiler.cli import app
+from compiler.spec import load_spec, ops, scheme
+from compiler.spec.bundled import bundled
+from compiler.spec.outline import KINDS, SPEC_KEYS
+from tests.reference import families
+from tests.reference.agreement import SMALL, assert_agrees, quick_compiles  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def examples(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+
+
+def quoted(page):
+    return set(re.findall(r"`([\w.-]+)`", (DOCS / page).read_text()))
+
+
+def fields_in(module):
+    models = [each for each in vars(module).values() if isinstance(each, type) and issubclass(each, BaseModel)]
+    return {field.alias or name for model in models for name, field in model.model_fields.items()}
+
+
+def run(command):
+    program, *arguments = shlex.split(command)
+    assert program == "specjit"
+    return CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+
+
+def test_the_reference_names_every_op_field_and_bundled_file():
+    kinds = {*KINDS, *get_args(ops.Activation.model_fields["kind"].annotation)}
+    families_shown = bundled("families").keys() - {"deepseek", "gpt_oss_original"}
+    assert {*SPEC_KEYS, *fields_in(ops), *kinds, *bundled("models"), *families_shown} - quoted("specs.md") == {"op"}
+    assert {*fields_in(scheme), *bundled("checkpoints")} - quoted("checkpoints.md") == set()
+
+
+def test_the_example_spec_and_family(tmp_path):
+    config = families.config_of("llama") | {"model_type": "windowed", "num_hidden_layers": 4}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    expected = [256, 256, 256, None], [None, None, 4096, 4096]
+    for text, windows in zip(examples("specs.md", "yaml"), expected, strict=True):
+        (tmp_path / "example.yaml").write_text(text)
+        found = {use.path: use.op for use in load_spec(tmp_path / "example.yaml", tmp_path / "config.json").uses()}
+        assert [found[f"layers.{i}.attention"].window for i in range(4)] == windows
+
+
+def test_the_example_scheme(tmp_path):
+    [text] = examples("checkpoints.md", "yaml")
+    (tmp_path / "scheme.yaml").write_text(text)
+    (tmp_path / "spec.yaml").write_text(examples("specs.md", "yaml")[0].replace(": llama", ": scheme.yaml"))
+    [layout] = load_spec(tmp_path / "spec.yaml").layouts
+    assert layout.rules["layers.{layer}.attention.k"].source.split == "end_to_end"
+
+
+def test_the_tutorial(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    families.write_checkpoint("phi", Path("phi-2"))
+    family, checkpoint = examples("tutorial.md", "yaml")
+    import_, check, generate = examples("tutorial.md", "sh")
+
+    Path("phi.yaml").write_text(family)
+    assert "sum: [[attention], [mlp]]" in run(import_)
+    with pytest.raises(compiler.CheckpointError) as raised:
+        run(check)
+    [report] = examples("tutorial.md", "text")
+    assert [line for line in report.splitlines() if line not in str(raised.value)] == []
+
+    Path("phi.yaml").write_text("".join(family.splitlines(keepends=True)[:-1]) + checkpoint)
+    assert "holds every parameter" in run(check)
+    assert_agrees(compiler.compile("phi.yaml", "phi-2", **SMALL), "phi")
+
+    # The first script needs torch, and the record holds what it saves.
+    np.savez("reference.npz", **families.record_of("phi"))
+    names = {}
+    exec(examples("tutorial.md", "python")[1], names)
+    assert list(names["errors"]) == ["input", "layers.0", "output"]
+    assert max(names["errors"].values()) < 1e-4
+    assert len(run(generate).split()) == 4
