@@ -26,8 +26,8 @@ def microseconds_per_step(rows: int, waiting: int) -> float:
         for _ in range(plan.page_size):  # Every row starts one new page in this many steps.
             step = scheduler.plan()
             assert step
-            for sequence, draw in zip(step.sequences, step.draws, strict=True):
-                sequence.tokens += [0] * (draw is not None)
+            for sequence, draws in zip(step.sequences, step.draws, strict=True):
+                sequence.tokens += [0] * len(draws)
                 sequence.pending = 0
         times.append((time.perf_counter() - began) / plan.page_size)
     return 1e6 * statistics.median(times)

@@ -34,19 +34,18 @@ def report(model: compiler.Model) -> None:
     whole = seconds(model.generate, [prompt(1024)], exactly(256))
     print(f"256 tokens after a prompt of 1,024: {1e3 * whole / 256:.2f} ms a token, the prompt included")
 
-    history = prompt(16_000)
-    history += model.generate([history], exactly(64))[0].tokens + prompt(32)
-    cold, warm = (seconds(model.generate, [tokens], exactly(1)) for tokens in (prompt(len(history)), history))
-    print(
-        f"first token after 16,096: {1e3 * cold:.0f} ms cold, {1e3 * warm:.1f} ms as a second turn ({cold / warm:.0f}x)"
-    )
+    def cold_and_second_turn() -> list[float]:
+        history = prompt(16_000)
+        history += model.generate([history], exactly(64))[0].tokens + prompt(32)
+        return [1e3 * seconds(model.generate, [tokens], exactly(1)) for tokens in (prompt(len(history)), history)]
+
+    for cold, warm in (cold_and_second_turn() for _ in range(3)):
+        print(f"first token after 16,096: {cold:.0f} ms cold, {warm:.1f} ms as a second turn ({cold / warm:.1f}x)")
 
     print(f"a prompt of 120,000 tokens and 16 more: {seconds(model.generate, [prompt(120_000)], exactly(16)):.1f} s")
 
-    stats, memory = model.stats(), jax.devices()[0].memory_stats()
-    print(
-        f"peak memory: {(memory['peak_bytes_in_use'] - stats['kv_bytes']) / 1e9:.2f} GB beside {stats['kv_bytes'] / 1e9:.1f} GB of KV"
-    )
+    stats, peak = model.stats(), jax.devices()[0].memory_stats()["peak_bytes_in_use"]
+    print(f"peak memory: {(peak - stats['kv_bytes']) / 1e9:.2f} GB beside {stats['kv_bytes'] / 1e9:.1f} GB of KV")
     print(f"compilations since warm_up: {stats['compilations'] - programs}")
 
 

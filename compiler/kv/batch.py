@@ -53,6 +53,12 @@ def pad_mappings(mappings: Sequence[PageMapping], room: int) -> np.ndarray:
     return padded
 
 
+def advance(batch: Batch, steps: jax.Array, going: jax.Array) -> Batch:
+    """A decode batch `steps` later. Rows that are no longer `going` become padding."""
+    first, count, start, *rest = jnp.asarray(batch.rows)
+    return replace(batch, rows=jnp.stack([first, count * going, start + steps, *rest]))
+
+
 def pad_tokens(batch: Batch, multiple: int) -> Batch:
     return replace(batch, tokens=jnp.pad(batch.tokens, (0, -len(batch.tokens) % multiple)))
 

@@ -13,6 +13,9 @@ LARGEST_RING_WINDOW = 1024
 
 CHECKPOINTS_PER_SEQUENCE = 3
 
+BURST, MOST_BURST_ROWS = 4, 8
+"""A GPU decodes a few rows faster than the host can launch steps, so one launch runs a burst of them."""
+
 
 def pages_for(tokens: int, page_size: int) -> int:
     return -(-tokens // page_size)

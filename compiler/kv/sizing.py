@@ -6,7 +6,15 @@ from typing import NamedTuple
 
 from compiler.errors import CapabilityError
 from compiler.graph.ir import Cache
-from compiler.kv.plan import CHECKPOINTS_PER_SEQUENCE, CachePlan, pages_for, ring_pages, ring_windows
+from compiler.kv.plan import (
+    BURST,
+    CHECKPOINTS_PER_SEQUENCE,
+    MOST_BURST_ROWS,
+    CachePlan,
+    pages_for,
+    ring_pages,
+    ring_windows,
+)
 
 _CHECKPOINT_SHARE = 0.05
 _MOST_PAGES = 2**22
@@ -47,7 +55,8 @@ def plan_cache(
     affordable = int(max(budget.size, 0) * _CHECKPOINT_SHARE) // max(bytes_of(rings), 1)
     saved = min(CHECKPOINTS_PER_SEQUENCE * sequences, max(affordable, CHECKPOINTS_PER_SEQUENCE)) * checkpoints
     # During a step, a row holds the pages of its chunk beside those of its ring.
-    pools = [sequences * (ring + 1) + step_tokens // page_size + saved * (ring - 1) for ring in rings]
+    chunks = step_tokens // page_size + MOST_BURST_ROWS * pages_for(2 * BURST, page_size)
+    pools = [sequences * (ring + 1) + chunks + saved * (ring - 1) for ring in rings]
     if kv_pages is None:
         fixed = bytes_of(pools) + 4 * len(page_bytes) * sequences * pages_for(context, page_size)
         left = budget.size - fixed * budget.rings_included

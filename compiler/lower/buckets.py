@@ -9,13 +9,18 @@ _MOST_SCORED_TOKENS = 128  # Their logits can take a megabyte each.
 
 
 class Buckets:
-    """Sizes grow by fours, with one more at half the largest. Padding reaches neither attention nor the experts."""
+    """Sizes grow by fours, with one more at half the rows. Padding reaches neither attention nor the experts."""
 
     def __init__(self, sequences: int, step_tokens: int) -> None:
-        shapes = {Bucket(rows, rows, decode=True) for rows in (1, *_sizes(_FEW_ROWS, sequences))}
         few = min(_FEW_ROWS, sequences)
-        shapes |= {Bucket(few, tokens, decode=False) for tokens in _sizes(64, step_tokens, halve=False)}
-        shapes |= {Bucket(sequences, tokens, decode=False) for tokens in _sizes(max(64, 2 * sequences), step_tokens)}
+        shapes = {
+            Bucket(rows, rows, decode=True) for rows in (1, max(few, sequences // 2), *_sizes(_FEW_ROWS, sequences))
+        }
+        # Rows cost logits, which matter only beside few tokens.
+        shapes |= {
+            Bucket(few if size < 2 * sequences else sequences, size, decode=False) for size in _sizes(64, step_tokens)
+        }
+        shapes.add(Bucket(sequences, step_tokens, decode=False))
         self.sampling = sorted(shapes, key=lambda bucket: (bucket.tokens, not bucket.decode, bucket.rows))
         self.scoring = Bucket(1, min(step_tokens, _MOST_SCORED_TOKENS), decode=False, every_logit=True)
 
@@ -28,8 +33,8 @@ class Buckets:
         return next(bucket for bucket in fitting if bucket.decode == (tokens == rows))
 
 
-def _sizes(size: int, largest: int, *, halve: bool = True) -> set[int]:
-    sizes = {largest, largest // 2} if halve and largest // 2 > size else {largest}
+def _sizes(size: int, largest: int) -> set[int]:
+    sizes = {largest}
     while size < largest:
         sizes.add(size)
         size *= 4

@@ -144,12 +144,12 @@ class Engine:
                 if row.start + len(row.tokens) == len(sequence.tokens):
                     self._finish(sequence)
             return
-        values = np.asarray(result)
-        self.counters.update(expert_layers=self._expert_layers, experts_touched=int(values[2, 0]))
-        tokens, logprobs = values[0].tolist(), values[1].view(np.float32).tolist()
-        for sequence, draw, token, logprob in zip(step.sequences, step.draws, tokens, logprobs, strict=False):
-            if draw is not None and not sequence.finished:
-                self._extend(sequence, token, logprob)
+        for turn, (tokens, logprobs, touched) in enumerate(np.asarray(result)[: max(1, *map(len, step.draws))]):
+            self.counters.update(expert_layers=self._expert_layers, experts_touched=int(touched[0]))
+            picks = zip(step.sequences, step.draws, tokens.tolist(), logprobs.view(np.float32).tolist(), strict=False)
+            for sequence, draws, token, logprob in picks:
+                if turn < len(draws) and not sequence.finished:
+                    self._extend(sequence, token, logprob)
 
     def _extend(self, sequence: Sequence, token: int, logprob: float) -> None:
         call = self._calls[sequence]
@@ -194,7 +194,13 @@ class Engine:
         options = self._program.options
         memory = Memory(self._program.cache_plan, self.counters, prefix_cache=options.prefix_cache)
         scoring_tokens = self.executor.buckets.scoring.tokens
-        return Scheduler(memory, self.counters, step_tokens=options.step_tokens, scoring_tokens=scoring_tokens)
+        return Scheduler(
+            memory,
+            self.counters,
+            step_tokens=options.step_tokens,
+            scoring_tokens=scoring_tokens,
+            burst=self.executor.burst,
+        )
 
 
 _ENGINES: weakref.WeakSet[Engine] = weakref.WeakSet()

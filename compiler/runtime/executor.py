@@ -1,6 +1,5 @@
 """Launches steps on the device, and never waits for them. It owns the cache and the sampler's state."""
 
-import os
 from collections import Counter
 
 import jax
@@ -9,12 +8,16 @@ import numpy as np
 
 from compiler.kv.arrays import KV
 from compiler.kv.batch import make_batch, mapping_room, pad_mappings
+from compiler.kv.plan import BURST, MOST_BURST_ROWS
 from compiler.kv.rows import Bucket
 from compiler.lower.buckets import Buckets
 from compiler.lower.program import Program, Weights
 from compiler.runtime import sampler
-from compiler.runtime.programs import MAPPINGS_PER_CALL, Handover, Key, Programs, Sampler, Scored, pack
+from compiler.runtime.programs import MAPPINGS_PER_CALL, Burst, Handover, Key, Programs, Sampler, Scored, pack
 from compiler.runtime.scheduler import Step
+
+BURSTING_PLATFORMS = {"gpu"}
+"""Elsewhere a launch is cheap beside a step, and the empty turns at a reply's end are not."""
 
 
 class Executor:
@@ -27,9 +30,11 @@ class Executor:
         self.buckets = Buckets(self._plan.sequences, program.options.step_tokens)
         self.programs = Programs(program, device, counters)
         self.needs_rehearsal = device.platform == "gpu"
-        self._settings = np.zeros((self._plan.sequences, sampler.KNOBS - 2), np.int32)
+        self.burst = BURST if device.platform in BURSTING_PLATFORMS else 1
+        self._settings = np.zeros((self._plan.sequences, sampler.SETTINGS), np.int32)
         self._handovers: dict[int, Handover] = {}
         self._allocate()
+        self._posts = _leave_gaps(device) if device.platform == "gpu" else []
 
     def discard(self) -> None:
         """Start the next step from an empty cache: one that failed may have taken the donated arrays with it."""
@@ -38,48 +43,59 @@ class Executor:
         self._handovers = {}
 
     def all_keys(self) -> list[Key]:
-        samplers = {Sampler(bucket.rows, filters) for bucket in self.buckets.sampling for filters in (False, True)}
-        return [*self.buckets, *samplers, "map_pages", "mark_seen"]
+        keys = (key for bucket in self.buckets for filters in (False, True) for key in self._keys(bucket, filters))
+        return [*dict.fromkeys(keys), "map_pages", "mark_seen"]
 
     def rehearse(self) -> None:
         """Run each bucket on no rows, so that a GPU has loaded its kernels and recorded its graph."""
         for bucket in self.buckets.sampling * 2:
-            self._run(Step(), bucket, Sampler(bucket.rows, filters=False))
+            self._run(Step(), bucket, filters=False)
         jax.block_until_ready(self._state)
         self.needs_rehearsal = False
 
     def is_compiled(self, step: Step) -> bool:
-        return all(key is None or key in self.programs for key in self._keys(step))
+        return all(key in self.programs for key in self._keys(*self._shape(step)))
 
     def launch(self, step: Step) -> jax.Array | Scored:
-        """Returns `[3, rows]`, on its way to the host: what `sampler.sample` gives, and the experts touched."""
-        keys = self._keys(step)
-        self.programs.compile(filter(None, keys))
-        self._counters["steps"] += 1
-        return self._run(step, *keys)
+        """Returns the picks of each turn, `[turns, 3, rows]`, on their way to the host."""
+        self._counters["steps"] += max(1, *map(len, step.draws))
+        return self._run(step, *self._shape(step))
 
-    def _keys(self, step: Step) -> tuple[Bucket, Sampler | None]:
-        if step.scoring:
-            return self.buckets.scoring, None
-        bucket = self.buckets.smallest(len(step.rows), step.tokens)
-        return bucket, Sampler(bucket.rows, any(sampler.needs_filters(each.sampling) for each in step.sequences))
+    def _shape(self, step: Step) -> tuple[Bucket, bool]:
+        bucket = self.buckets.scoring if step.scoring else self.buckets.smallest(len(step.rows), step.tokens)
+        return bucket, any(sampler.needs_filters(sequence.sampling) for sequence in step.sequences)
 
-    def _run(self, step: Step, bucket: Bucket, sampling: Sampler | None) -> jax.Array | Scored:
+    def _keys(self, bucket: Bucket, filters: bool) -> list[Key]:
+        if bucket.every_logit:
+            return [bucket]
+        if self.burst > 1 and bucket.decode and bucket.rows <= MOST_BURST_ROWS:
+            return [Burst(bucket, filters)]
+        return [bucket, Sampler(bucket.rows, filters)]
+
+    def _run(self, step: Step, bucket: Bucket, filters: bool) -> jax.Array | Scored:
+        programs, weights, keys = self.programs, self._weights, self._keys(bucket, filters)
+        programs.compile(keys)
         if not self._handovers:
             self._allocate()
         self._prepare_slots(step)
         room = mapping_room(bucket, self._plan)
         for start in range(room, len(step.mappings), MAPPINGS_PER_CALL):
             overflow = pad_mappings(step.mappings[start : start + MAPPINGS_PER_CALL], MAPPINGS_PER_CALL)
-            self._kv = self._kv._replace(tables=self.programs["map_pages"](self._kv.tables, overflow))
+            self._kv = self._kv._replace(tables=programs["map_pages"](self._kv.tables, overflow))
         knobs = sampler.make_knobs([row.sequence for row in step.rows], step.draws, self._settings, bucket.rows)
         packed = pack(make_batch(step.rows, step.mappings[:room], bucket, self._plan), knobs)
-        handover = sampling and self._handovers[bucket.rows]
-        self._kv, result = self.programs[bucket](self._weights, self._state.last, packed, self._kv, handover)
-        if not sampling:
-            return result
-        self._handovers[bucket.rows] = result
-        picks, self._state = self.programs[sampling](result, self._state)
+        match keys:
+            case [Burst() as burst]:
+                (self._kv, self._state), picks = programs[burst](weights, packed, self._kv, self._state)
+            case [_, sampling]:
+                self._kv, handover = programs[bucket](
+                    weights, self._state.last, packed, self._kv, self._handovers[bucket.rows]
+                )
+                self._handovers[bucket.rows] = handover
+                picks, self._state = programs[sampling](handover, self._state)
+            case _:
+                self._kv, scored = programs[bucket](weights, self._state.last, packed, self._kv, None)
+                return scored
         picks.copy_to_host_async()
         return picks
 
@@ -98,5 +114,11 @@ class Executor:
         zeros = jax.jit(lambda: jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes))
         with jax.default_device(self._device):
             self._kv, self._state, self._handovers = zeros()
-        if os.environ.get("HOLES"):
-            self._posts = [jax.device_put(np.zeros(2**16, np.int32)).block_until_ready() for _ in range(64)][1::2]
+
+
+def _leave_gaps(device: jax.Device) -> list[jax.Array]:
+    """Arrays with small gaps between them, which the best-fit allocator then uses for each step's inputs and picks.
+
+    Without gaps these would shift the step's scratch memory, and XLA rewrites a CUDA graph whenever that moves.
+    """
+    return [jax.device_put(np.zeros(2**16, np.int32), device).block_until_ready() for _ in range(64)][1::2]

@@ -42,12 +42,13 @@ class Memory:
     def grow(self, sequence: Sequence, end: int) -> bool:
         """Make room for its first `end` tokens, unless the shared pool has run out."""
         size = self._plan.page_size
-        if end > len(sequence.pages) * size:
-            if not self.pool.available:
+        needed = pages_for(end, size)
+        if (missing := needed - len(sequence.pages)) > 0:
+            if missing > self.pool.available:
                 return False
-            sequence.pages.append(self.pool.allocate())
-            self._map(sequence, 0, len(sequence.pages) - 1, sequence.pages[-1:])
-        if (missing := pages_for(end, size) - sequence.ring_end) > 0:
+            sequence.pages += [self.pool.allocate() for _ in range(missing)]
+            self._map(sequence, 0, needed - missing, sequence.pages[-missing:])
+        if (missing := needed - sequence.ring_end) > 0:
             for group, (ring, pool) in enumerate(zip(sequence.rings, self.ring_pools, strict=True), start=1):
                 while pool.available < missing:  # Pools have room for every ring; the rest is lent to checkpoints.
                     self.prefixes.drop_oldest_checkpoint()

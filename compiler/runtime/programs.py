@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from compiler.kv.arrays import KV, map_pages
-from compiler.kv.batch import Batch, make_batch, owners
+from compiler.kv.batch import Batch, advance, make_batch, owners
+from compiler.kv.plan import BURST
 from compiler.kv.rows import LAST_SAMPLED, Bucket
 from compiler.lower.program import Program, Weights
 from compiler.runtime import sampler
@@ -32,6 +34,13 @@ class Sampler(NamedTuple):
     filters: bool
 
 
+class Burst(NamedTuple):
+    """Several decode steps, each with its sampling."""
+
+    bucket: Bucket
+    filters: bool
+
+
 class Handover(NamedTuple):
     """What a step leaves for the sampler. It is donated to the next step of as many rows, so it never moves."""
 
@@ -48,7 +57,7 @@ class Scored(NamedTuple):
     """`[blocks but the last, tokens, hidden]`."""
 
 
-type Key = Bucket | Sampler | str
+type Key = Bucket | Sampler | Burst | str
 
 
 def pack(batch: Batch, knobs: np.ndarray) -> np.ndarray:
@@ -90,6 +99,8 @@ class Programs:
         match key:
             case Bucket():
                 return self._trace_step(key)
+            case Burst():
+                return self._trace_burst(key)
             case Sampler(rows, filters):
                 jitted = jax.jit(sample, static_argnames="filters", donate_argnames="state")
                 return jitted.trace(self.abstract_handover(rows), state, filters=filters)
@@ -101,14 +112,11 @@ class Programs:
                 return jax.jit(mark_seen, donate_argnums=0).trace(state.seen, _shaped(), row)
 
     def _trace_step(self, bucket: Bucket) -> jax.stages.Traced:
-        program = self._program
-        layout = make_batch([], [], bucket, program.cache_plan), np.zeros((sampler.KNOBS, bucket.rows), np.int32)
+        program, layout = self._program, self._layout(bucket)
 
         def step(weights: Weights, last: jax.Array, packed: jax.Array, kv: KV, _: Handover | None) -> tuple[KV, Any]:
             batch, knobs = _unpack(packed, layout)
-            latest = last[batch.sequences[owners(batch)[0]]]
-            batch = replace(batch, tokens=jnp.where(batch.tokens == LAST_SAMPLED, latest, batch.tokens))
-            logits, kv, hidden, touched = program._run(weights, kv, batch)
+            logits, kv, hidden, touched = program._run(weights, kv, _fed(batch, last, batch.tokens == LAST_SAMPLED))
             return kv, Scored(logits, jnp.stack(hidden)) if bucket.every_logit else Handover(logits, knobs, touched)
 
         handover = None if bucket.every_logit else self.abstract_handover(bucket.rows)
@@ -116,11 +124,42 @@ class Programs:
             program.abstract_weights, self.abstract_state().last, pack(*layout), program.abstract_kv, handover
         )
 
+    def _trace_burst(self, key: Burst) -> jax.stages.Traced:
+        program, layout = self._program, self._layout(key.bucket)
 
-def sample(handover: Handover, state: SamplerState, *, filters: bool) -> tuple[jax.Array, SamplerState]:
+        def burst(weights: Weights, packed: jax.Array, kv: KV, state: SamplerState) -> tuple[Any, jax.Array]:
+            batch, knobs = _unpack(packed, layout)
+
+            def step(carry: tuple[KV, SamplerState], turn: jax.Array) -> tuple[Any, jax.Array]:
+                (kv, state), later = carry, turn > 0
+                now = advance(batch, turn, going=~later | (turn < sampler.draws_in(knobs)))
+                logits, kv, _, touched = program._run(
+                    weights, kv, _fed(now, state.last, later | (now.tokens == LAST_SAMPLED))
+                )
+                [picks], state = sample(Handover(logits, knobs, touched), state, filters=key.filters, turn=turn)
+                return (kv, state), picks
+
+            return lax.scan(step, (kv, state), jnp.arange(BURST))
+
+        arguments = program.abstract_weights, pack(*layout), program.abstract_kv, self.abstract_state()
+        return jax.jit(burst, donate_argnums=(2, 3)).trace(*arguments)
+
+    def _layout(self, bucket: Bucket) -> tuple[Batch, np.ndarray]:
+        return make_batch([], [], bucket, self._program.cache_plan), np.zeros((sampler.KNOBS, bucket.rows), np.int32)
+
+
+def _fed(batch: Batch, last: jax.Array, where: jax.Array | np.ndarray) -> Batch:
+    """Some tokens replaced by what their sequences sampled last."""
+    return replace(batch, tokens=jnp.where(where, last[batch.sequences[owners(batch)[0]]], batch.tokens))
+
+
+def sample(
+    handover: Handover, state: SamplerState, *, filters: bool, turn: jax.Array | int = 0
+) -> tuple[jax.Array, SamplerState]:
+    """Picks `[1, 3, rows]`: what `sampler.sample` gives, then the experts touched."""
     with jax.named_scope("sampling"):
-        picks, state = sampler.sample(handover.logits, handover.knobs, state, filters=filters)
-        return jnp.concatenate([picks, jnp.full_like(picks[:1], handover.experts_touched)]), state
+        picks, state = sampler.sample(handover.logits, handover.knobs, state, filters=filters, turn=turn)
+        return jnp.concatenate([picks, jnp.full_like(picks[:1], handover.experts_touched)])[None], state
 
 
 def mark_seen(seen: jax.Array, slot: jax.Array, row: jax.Array) -> jax.Array:

@@ -13,8 +13,10 @@ from compiler.runtime.sequence import Sequence
 
 _RADIX_BITS = 4
 _NO_SLOT = 2**31 - 1
-KNOBS = 9
-"""Words per row: slot, draw number, two of the seed, top_k, then as floats temperature, top_p, min_p and penalty."""
+SETTINGS = 7
+"""Words per request: two of the seed, top_k, then as floats temperature, top_p, min_p and the penalty."""
+KNOBS = 3 + SETTINGS
+"""Words per row: its slot, the number of its first draw, how many draws it makes, and its settings."""
 
 
 class SamplerState(NamedTuple):
@@ -36,22 +38,25 @@ def settings_of(sequence: Sequence) -> np.ndarray:
     return np.array([high, low, min(sampling.top_k or 0, _NO_SLOT), *floats.view(np.uint32)], np.uint32).view(np.int32)
 
 
-def make_knobs(slots: Rows[int], draws: Rows[int | None], settings: np.ndarray, rows: int) -> np.ndarray:
-    """`settings` has a row for each slot. A row that draws nothing gets no slot, and so changes no state."""
+def make_knobs(slots: Rows[int], draws: Rows[range], settings: np.ndarray, rows: int) -> np.ndarray:
+    """`settings` has a row for each slot."""
     knobs = np.zeros((KNOBS, rows), np.int32)
-    knobs[0] = _NO_SLOT
-    knobs[0, : len(slots)] = [_NO_SLOT if draw is None else slot for slot, draw in zip(slots, draws, strict=True)]
-    knobs[1, : len(slots)] = [draw or 0 for draw in draws]
-    knobs[2:, : len(slots)] = settings[list(slots)].T
+    knobs[:3, : len(slots)] = slots, [each.start for each in draws], list(map(len, draws))
+    knobs[3:, : len(slots)] = settings[list(slots)].T
     return knobs
 
 
+def draws_in(knobs: jax.Array) -> jax.Array:
+    return knobs[2]
+
+
 def sample(
-    logits: jax.Array, knobs: jax.Array, state: SamplerState, *, filters: bool
+    logits: jax.Array, knobs: jax.Array, state: SamplerState, *, filters: bool, turn: jax.Array | int = 0
 ) -> tuple[jax.Array, SamplerState]:
     """Returns `[2, rows]`: the tokens, and the bits of their log-probabilities under the raw logits."""
-    slot, draw, top_k = knobs[0], knobs[1], knobs[4, :, None]
-    temperature, top_p, min_p, penalty = lax.bitcast_convert_type(knobs[5:, :, None], jnp.float32)
+    slot = jnp.where(turn < draws_in(knobs), knobs[0], _NO_SLOT)  # A row that draws nothing changes no state.
+    draw, top_k = knobs[1] + turn, knobs[5, :, None]
+    temperature, top_p, min_p, penalty = lax.bitcast_convert_type(knobs[6:, :, None], jnp.float32)
     scores = logits
     if filters:
         seen = state.seen.at[slot].get(mode="clip")
@@ -63,7 +68,7 @@ def sample(
         return jax.random.gumbel(jax.random.fold_in(key, draw), logits.shape[1:], jnp.float32)
 
     # The largest of logit / T + Gumbel noise is a draw from the softmax. Times T, that also covers T = 0.
-    tokens = jnp.argmax(scores + temperature * jax.vmap(noise)(knobs[2:4].T, draw), axis=1).astype(jnp.int32)
+    tokens = jnp.argmax(scores + temperature * jax.vmap(noise)(knobs[3:5].T, draw), axis=1).astype(jnp.int32)
     logprobs = jnp.take_along_axis(logits, tokens[:, None], axis=1)[:, 0] - jax.nn.logsumexp(logits, axis=1)
     state = SamplerState(
         state.last.at[slot].set(tokens, mode="drop"),

@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
+from compiler.kv.plan import MOST_BURST_ROWS
 from compiler.kv.rows import LAST_SAMPLED, PageMapping, Row
 from compiler.runtime.memory import Memory
 from compiler.runtime.sequence import Sequence
@@ -12,8 +13,8 @@ from compiler.runtime.sequence import Sequence
 class Step:
     sequences: list[Sequence] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
-    draws: list[int | None] = field(default_factory=list)
-    """For each row, which token of its reply it samples. None if its prompt is not through yet."""
+    draws: list[range] = field(default_factory=list)
+    """For each row, which tokens of its reply it samples: none before its prompt is through, and several in a burst."""
     tokens: int = 0
     admitted: list[Sequence] = field(default_factory=list)
     mappings: list[PageMapping] = field(default_factory=list)
@@ -26,9 +27,11 @@ class Step:
 class Scheduler:
     """It plans ahead of the running step, so a sequence's newest token may exist on the device alone."""
 
-    def __init__(self, memory: Memory, counters: Counter[str], *, step_tokens: int, scoring_tokens: int) -> None:
+    def __init__(
+        self, memory: Memory, counters: Counter[str], *, step_tokens: int, scoring_tokens: int, burst: int = 1
+    ) -> None:
         self.memory, self._counters = memory, counters
-        self._step_tokens, self._scoring_tokens = step_tokens, scoring_tokens
+        self._step_tokens, self._scoring_tokens, self._burst = step_tokens, scoring_tokens, burst
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}  # Oldest first.
         self._scoring: Sequence | None = None
@@ -45,6 +48,8 @@ class Scheduler:
             self._schedule(step, self._scoring, self._scoring_tokens)  # Alone: the step returns every token's logits.
         if not step.rows:
             return None
+        if step.tokens == len(step.rows) <= MOST_BURST_ROWS:
+            self._add_burst(step)
         for sequence in step.sequences:
             self.memory.turn_rings(sequence)
         step.mappings = self.memory.take_mappings()
@@ -68,6 +73,15 @@ class Scheduler:
             while sequence in self.running and not self._schedule(step, sequence, self._step_tokens - step.tokens):
                 self._preempt_youngest()
         return len(self.running) == before
+
+    def _add_burst(self, step: Step) -> None:
+        """Let each row go on for as long as its reply and the free pages allow."""
+        for index, (sequence, draws) in enumerate(zip(step.sequences, step.draws, strict=True)):
+            more = min(self._burst - 1, sequence.limit - len(sequence.tokens) - sequence.pending) if draws else 0
+            if more and self.memory.grow(sequence, sequence.computed + more):
+                sequence.computed += more
+                sequence.pending += more
+                step.draws[index] = range(draws.start, draws.stop + more)
 
     def _preempt_youngest(self) -> None:
         sequence, _ = self.running.popitem()
@@ -101,7 +115,8 @@ class Scheduler:
         sequence.pending += samples
         step.sequences.append(sequence)
         step.rows.append(Row(sequence.slot, start, tokens, sequence.origin, sequence.shared))
-        step.draws.append(sequence.computed - sequence.prompt_length if samples else None)
+        draw = sequence.computed - sequence.prompt_length
+        step.draws.append(range(draw, draw + 1) if samples else range(0))
         step.tokens += len(tokens)
         self.memory.publish(sequence, start)
         return True

@@ -30,7 +30,7 @@ def grouped_matmul(
 
     `inputs` is `[tiles, width, in]`, or `[1, width, in]` if all tiles have the same rows. Negative targets are
     skipped, and a row of the result that no target names is undefined. Without targets, rows keep their order.
-    With `split`, the result may instead come as several float32 terms along the first axis.
+    With `split`, the result may instead come as several terms along the first axis.
     """
     outputs = matrices.sizes[0] // (2 if activation and activation.gated else 1)
     out = jax.ShapeDtypeStruct((rows, outputs), inputs.dtype)

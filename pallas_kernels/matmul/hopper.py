@@ -34,8 +34,6 @@ class Tiling:
     """Widths, in rising order, at which a tile that is not full is computed."""
     splits: int = 1
     """The inputs are divided into this many parts, and each makes one term of the result."""
-    fence: bool = False
-    lag: bool = False
 
 
 class _Item(NamedTuple):
@@ -62,7 +60,6 @@ def multiply(
     columns, steps = outputs // (BLOCK * consumers), -(-depth // (BLOCK * tiling.depth * tiling.splits))
     blocks = min(most_tiles * tiling.splits * columns, hopper.MULTIPROCESSORS * tiling.blocks_per_multiprocessor)
     narrower = tiling.narrower if tiles and tiles.counts is not None else ()
-    dtype = out.dtype if tiling.splits == 1 else jnp.float32
     gated = bool(activation and activation.gated)
     needs_registers = consumers > 1 and width > 64
 
@@ -103,19 +100,12 @@ def multiply(
                 for index in range(tiling.depth):
                     tokens = x_slots.at[slot, pl.ds(0, accumulator.shape[1]), pl.ds(index * BLOCK, BLOCK)]
                     plgpu.wgmma(accumulator, weight_block(slot, index), tokens.T)
-                    if tiling.lag and index == 0:
-                        plgpu.wgmma_wait(1)
-                        pl.when(step > 0)(lambda: stages.release(lax.rem(done + step - 1, tiling.stages)))
-                if not tiling.lag:
-                    plgpu.wgmma_wait(0)
-                    if packed and (tiling.fence or backend is Backend.INTERPRETER):
-                        plgpu.commit_smem()  # Orders the loads above before the copy that refills the slot.
-                    stages.release(slot)
+                plgpu.wgmma_wait(0)
+                if packed:
+                    plgpu.commit_smem()  # Orders the loads above before the copy that refills the slot.
+                stages.release(slot)
 
-            product = accumulator[...]
-            if tiling.lag:
-                stages.release(lax.rem(done + steps - 1, tiling.stages))
-            return product
+            return accumulator[...]
 
         def load_targets(tile: jax.Array, tokens: int) -> jax.Array:
             if targets is None:
@@ -138,7 +128,7 @@ def multiply(
             if activation:
                 product = activation(product, swap_halves(product, backend) if gated else None)
             start = block * (BLOCK // 2 if gated else BLOCK)
-            store_columns(result.at[item.split], rows, start, product.astype(dtype), backend, upper_only=gated)
+            store_columns(result.at[item.split], rows, start, product.astype(out.dtype), backend, upper_only=gated)
 
         def compute_item(index: jax.Array, done: jax.Array) -> jax.Array:
             item = describe(index)
@@ -172,7 +162,7 @@ def multiply(
         backend,
         blocks=blocks,
         warpgroups=consumers + 1,
-        out_type=jax.ShapeDtypeStruct((tiling.splits, *out.shape), dtype),
+        out_type=jax.ShapeDtypeStruct((tiling.splits, *out.shape), out.dtype),
         scratch_types=(
             hopper.swizzled((tiling.stages, width, tiling.depth * BLOCK), inputs.dtype),
             w_slots,

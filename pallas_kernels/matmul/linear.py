@@ -43,7 +43,7 @@ def linear(
     matrices = jax.tree.map(lambda array: array[None], Matrices(weight, bias))
     tiling = tiling or choose_dense_tiling(matrices, inputs.shape[1], split=split and not activation)
     outputs = len(weight) // (2 if activation and activation.gated else 1)
-    out = jax.ShapeDtypeStruct((inputs.shape[1], outputs), dtype)
+    out = jax.ShapeDtypeStruct((inputs.shape[1], outputs), dtype if tiling.splits == 1 else jnp.float32)
     terms = hopper.multiply(
         inputs, matrices, None, None, out=out, activation=activation, tiling=tiling, backend=backend
     )

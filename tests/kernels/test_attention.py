@@ -45,6 +45,7 @@ CASES = {
     "chunk 96, group 3": Case([(50, 61)], group=3, key_dim=96, value_dim=96, soft_cap=2.0, page=24),
     "chunk 192 and 128, group 7": Case([(20, 90)], group=7, key_dim=192, value_dim=128, window=50),
     "chunk 256, group 24": Case([(5, 80)], group=24, key_dim=256, value_dim=256, page=64),
+    "chunk split": Case([(1, 70), (11, 200)], sinks=True, tiling=Tiling(2, 64, 2, splits=2)),
     "chunk 80": Case([(9, 9)], key_dim=80, value_dim=80),
     "chunk fp8": Case([(20, 140)], kv_dtype="float8_e4m3fn", sinks=True),
 }

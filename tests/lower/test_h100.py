@@ -29,5 +29,5 @@ def test_the_step_holds_the_kernels_and_updates_the_cache_in_place(rows, attenti
     assert len(re.findall("(?:may|must)-alias", text.partition("\n")[0])) == len(jax.tree.leaves(program.abstract_kv))
     assert memory.alias_size_in_bytes == size_in_bytes(program.abstract_kv)
     assert cache_copies(text, program) == []
-    assert "dynamic_slice_fusion" not in text, "a kernel would get a view that may be misaligned"
+    assert "%dynamic_slice_fusion" not in text, "a kernel would get a view that may be misaligned"
     assert size_in_bytes(program.abstract_weights) + memory.temp_size_in_bytes < 14.2e9

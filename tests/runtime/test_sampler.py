@@ -39,7 +39,7 @@ def test_rows_of_one_batch_follow_their_own_distributions(filters):
     chosen = [each for each in SETTINGS if filters or not sampler.needs_filters(each)]
     settings = np.array([sampler.settings_of(Sequence([0], 2, each, seed=7)) for each in chosen])
     slots = np.repeat(np.arange(len(chosen)), DRAWS)
-    knobs = sampler.make_knobs(slots, range(len(slots)), settings, len(slots))
+    knobs = sampler.make_knobs(slots, [range(draw, draw + 1) for draw in range(len(slots))], settings, len(slots))
     state = sampler.SamplerState(jnp.zeros(len(chosen), jnp.int32), jnp.tile(SEEN, (len(chosen), 1)))
     sample = jax.jit(sampler.sample, static_argnames="filters")
     tokens, bits = np.asarray(sample(np.tile(LOGITS, (len(slots), 1)), knobs, state, filters=filters)[0])

@@ -8,7 +8,7 @@ import pytest
 
 from compiler import Sampling
 from compiler.graph.ir import Cache
-from compiler.kv.plan import ring_pages
+from compiler.kv.plan import BURST, pages_for, ring_pages
 from compiler.kv.rows import LAST_SAMPLED
 from compiler.kv.sizing import Budget, plan_cache
 from compiler.runtime.memory import Memory
@@ -32,24 +32,35 @@ class Device:
         self.plan, self.windows, self.tables, self.memory, self.last = plan, windows, {}, {}, {}
 
     def run(self, step):
+        """The tokens that each row samples."""
         self.tables |= {(table, entry): page for table, entry, page in step.mappings}
-        values = [[self.last[row.sequence] if t == LAST_SAMPLED else t for t in row.tokens] for row in step.rows]
+        sampled = [[] for _ in step.rows]
+        for turn in range(max(1, *map(len, step.draws))):
+            going = [index for index, draws in enumerate(step.draws) if turn < max(1, len(draws))]
+            rows = [step.rows[index] for index in going]
+            rows = [row._replace(start=row.start + turn, tokens=[LAST_SAMPLED]) for row in rows] if turn else rows
+            for index, row, token in zip(going, rows, self.forward(rows), strict=True):
+                if step.draws[index]:
+                    self.last[row.sequence] = token
+                    sampled[index].append(token)
+        return sampled
+
+    def forward(self, rows):
+        values = [[self.last[row.sequence] if t == LAST_SAMPLED else t for t in row.tokens] for row in rows]
         for layer, window in enumerate(self.windows):
             group = self.plan.group_of(window)
-            for row, chunk in zip(step.rows, values, strict=True):
+            for row, chunk in zip(rows, values, strict=True):
                 for position, value in enumerate(chunk, row.start):
                     if group or position >= row.shared:
                         self.memory[self.address(layer, group, row, position)] = value
-            for row, chunk in zip(step.rows, values, strict=True):
+            for row, chunk in zip(rows, values, strict=True):
                 for index in range(len(chunk)):
                     end = row.start + index + 1
                     seen = range(max(row.origin if group else 0, end - (window or end)), end)
                     # As in a real layer, a token's own input matters even where its key was not written.
                     keys = [self.memory[self.address(layer, group, row, position)] for position in seen[:-1]]
                     chunk[index] = hash((*keys, chunk[index]))
-        tokens = [chunk[-1] % 3 for chunk in values]
-        self.last |= {row.sequence: t for row, t, d in zip(step.rows, tokens, step.draws, strict=True) if d is not None}
-        return tokens
+        return [chunk[-1] % 3 for chunk in values]
 
     def address(self, layer, group, row, position):
         entry, offset = divmod(position - (row.origin if group else 0), self.plan.page_size)
@@ -58,13 +69,13 @@ class Device:
         return layer, page, offset
 
 
-def make_scheduler(windows, *, step_tokens, checkpoints=True, **sizes):
+def make_scheduler(windows, *, step_tokens, checkpoints=True, burst=1, **sizes):
     caches, counters = [Cache(1, 1, 1, window) for window in windows], Counter()
     plan = plan_cache(
         caches, itemsize=1, budget=Budget(0), context=90, step_tokens=step_tokens, checkpoints=checkpoints, **sizes
     )
     memory = Memory(plan, counters, prefix_cache=checkpoints)
-    return Scheduler(memory, counters, step_tokens=step_tokens, scoring_tokens=1), plan, counters
+    return Scheduler(memory, counters, step_tokens=step_tokens, scoring_tokens=1, burst=burst), plan, counters
 
 
 def simulate(seed):
@@ -78,8 +89,22 @@ def simulate(seed):
         step_tokens=dice.randint(sequences, 40),
         kv_pages=dice.randint(40, 250) // page_size,
         checkpoints=dice.random() < 0.9,
+        burst=(burst := dice.choice([1, BURST])),
     )
+    ahead = pages_for(2 * (burst - 1), page_size)  # For the tokens of bursts that the host has not seen.
     device, sent, launched = Device(plan, windows), [], None
+
+    def collect(step, sampled):
+        for sequence, draws, tokens in zip(step.sequences, step.draws, sampled, strict=True):
+            for draw, token in zip(draws, tokens, strict=True):
+                if not sequence.finished:
+                    assert draw == len(sequence.tokens) - sequence.prompt_length
+                    assert token == next_token(sequence.tokens, windows)
+                    sequence.tokens.append(token)
+                    sequence.pending -= 1
+                    if len(sequence.tokens) == sequence.limit or dice.random() < 0.05:
+                        scheduler.finish(sequence, reply_ended=True)
+
     while len(sent) < 25 or launched or not all(sequence.finished for sequence in sent):
         while len(sent) < 25 and dice.random() < 0.3:
             stem = dice.choice(sent).tokens[: dice.choice([dice.randrange(60), 90])] if sent else []
@@ -92,22 +117,14 @@ def simulate(seed):
         step = scheduler.plan()
         assert step or launched or all(sequence.finished for sequence in sent), "the scheduler is stuck"
         previous, launched = launched, step and (step, device.run(step))
-        for sequence, draw, token in (
-            zip(previous[0].sequences, previous[0].draws, previous[1], strict=True) if previous else ()
-        ):
-            if draw is not None and not sequence.finished:
-                assert (draw, token) == (
-                    len(sequence.tokens) - sequence.prompt_length,
-                    next_token(sequence.tokens, windows),
-                )
-                sequence.tokens.append(token)
-                sequence.pending -= 1
-                if len(sequence.tokens) == sequence.limit or dice.random() < 0.05:
-                    scheduler.finish(sequence, reply_ended=True)
+        if previous:
+            collect(*previous)
 
         assert_pages_accounted_for(scheduler)
         for sequence in scheduler.running:
-            assert all(len(r) <= ring_pages(w, page_size) for r, w in zip(sequence.rings, plan.windows, strict=True))
+            assert all(
+                len(r) <= ring_pages(w, page_size) + ahead for r, w in zip(sequence.rings, plan.windows, strict=True)
+            )
     assert scheduler.memory.pool.in_use == 0
     return counters
 
@@ -137,7 +154,7 @@ def test_the_work_of_a_step_does_not_grow_with_the_queue_or_the_cache(cached):
         for _ in range(50):
             step = scheduler.plan()
             for sequence, draw in zip(step.sequences, step.draws, strict=True):
-                sequence.tokens += [0] * (draw is not None)
+                sequence.tokens += [0] * len(draw)
                 sequence.pending = 0
                 if len(sequence.tokens) == sequence.limit:
                     scheduler.finish(sequence, reply_ended=True)

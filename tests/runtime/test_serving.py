@@ -10,6 +10,7 @@ import pytest
 
 import compiler
 from compiler import Sampling
+from compiler.runtime import executor
 from tests.reference import answers, distance
 from tests.reference.unpaged import Unpaged
 from tests.runtime.checks import assert_exact, assert_idle, greedy, logprob_error, random_tokens
@@ -47,7 +48,8 @@ def send_traffic(model, dice, longest):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_random_traffic_is_exact_and_loses_no_page(windowed, unpaged, seed):
+def test_random_traffic_is_exact_and_loses_no_page(windowed, unpaged, seed, monkeypatch):
+    monkeypatch.setattr(executor, "BURSTING_PLATFORMS", {"gpu", "cpu"} if seed % 2 else set())
     dice, page_size = random.Random(seed), [1, 3, 4, 8, 16][seed]
     sizes = {"kv_pages": dice.randint(100, 150) // page_size, "step_tokens": dice.randint(6, 48)}
     model = compiler.compile(*windowed, dtype="float32", kernels="xla", page_size=page_size, max_sequences=5, **sizes)
@@ -75,13 +77,15 @@ def test_random_traffic_on_the_pallas_kernels(windowed, unpaged, kv_dtype):
     assert (median_error("pallas") < 2 * median_error("xla")).all()
 
 
-def test_a_preempted_request_resumes_with_the_same_output(compiled):
+def test_a_preempted_request_resumes_with_the_same_output(compiled, windowed, monkeypatch):
     prompts = [random_tokens(seed, 9) for seed in range(4)]
     settings = [Sampling(max_tokens=30, seed=seed, repetition_penalty=1.5) for seed in range(4)]
-    tight = compiled(kv_pages=14, prefix_cache=False)
-    replies = [[done.tokens for done in each.generate(prompts, settings)] for each in (tight, compiled())]
-    assert replies[0] == replies[1]
-    assert tight.stats()["preemptions"] > 0
+    roomy, tight = compiled(), compiled(kv_pages=14, prefix_cache=False)
+    monkeypatch.setattr(executor, "BURSTING_PLATFORMS", {"gpu", "cpu"})
+    bursting = compiler.compile(*windowed, dtype="float32", kernels="xla", page_size=4, kv_pages=14, max_sequences=4)
+    replies = [[done.tokens for done in each.generate(prompts, settings)] for each in (roomy, tight, bursting)]
+    assert replies[0] == replies[1] == replies[2]
+    assert tight.stats()["preemptions"] and bursting.stats()["preemptions"]
 
 
 def test_nothing_compiles_after_warming_up(compiled, caplog):
@@ -100,11 +104,12 @@ def test_nothing_compiles_after_warming_up(compiled, caplog):
 
 def test_each_step_is_launched_before_the_last_is_read(model, monkeypatch):
     engine, order = model._engine, []
-    model.generate([[1, 2]], greedy(3))
+    sampling = greedy(1 + 2 * engine.executor.burst)
+    model.generate([[1, 2]], sampling)
     launch, collect = engine.executor.launch, engine._collect
     monkeypatch.setattr(engine.executor, "launch", lambda step: order.append("launch") or launch(step))
     monkeypatch.setattr(engine, "_collect", lambda *step: order.append("read") or collect(*step))
-    model.generate([[1, 2]], greedy(3))
+    model.generate([[1, 2]], sampling)
     assert order == ["launch", "launch", "read", "launch", "read", "read"]
 
 

@@ -1,0 +1,26 @@
+# Tilings measured on Hopper, by the kind of problem. The first entry whose `up_to` limits all hold applies.
+# The kernels' tiling.py files then fit it to a problem's divisors, shared memory and parallelism.
+
+decode_attention:
+  # Few items are bound by latency, and short steps start sooner.
+  - {up_to: {window: 256, items: 132}, keys: 64, blocks: 1}
+  # A second block on each multiprocessor hides the start of the first one's next item.
+  - {up_to: {window: 256, dims: 128}, keys: 128, blocks: 2}
+  - {up_to: {window: 256, dims: 256}, keys: 64, blocks: 2}
+  - {up_to: {dims: 256}, keys: 128, blocks: 1}
+  - {keys: 64, blocks: 1}
+
+prefill_attention:
+  - {up_to: {window: 256, value_dim: 64}, keys: 64, warpgroups: 3}
+  - {up_to: {value_dim: 64, dims: 128}, keys: 128, warpgroups: 3}
+  - {up_to: {window: 256}, keys: 64, warpgroups: 2}
+  - {up_to: {dims: 256}, keys: 128, warpgroups: 2}
+  - {keys: 64, warpgroups: 2}
+
+# Counts are the most that help.
+expert_matmul:
+  - {up_to: {width: 16}, warpgroups: 3, depth: 5, splits: 2}
+  - {warpgroups: 3, depth: 4, splits: 2}
+
+dense_matmul:
+  - {blocks: 3, depth: 4, splits: 4}
