@@ -6,7 +6,7 @@ import jax
 
 from compiler.environment import configure_jax, enable_compile_cache
 from compiler.errors import CapabilityError, CheckpointError
-from compiler.lower.options import Requested, default_device, resolve_options
+from compiler.lower.options import Requested, default_device, free_bytes, resolve_options
 from compiler.lower.program import Program, size_in_bytes
 from compiler.runtime.model import Model
 from compiler.runtime.vocabulary import load_vocabulary
@@ -55,11 +55,9 @@ def compile(spec: Name = None, weights: Name = None, **options: Unpack[Requested
 
 
 def _check_memory(program: Program, device: jax.Device) -> None:
-    if stats := device.memory_stats():
-        free = stats["bytes_limit"] - stats["bytes_in_use"]
-        weights, kv = size_in_bytes(program.abstract_weights), size_in_bytes(program.abstract_kv)
-        if weights + kv > free:
-            raise CapabilityError(
-                f"{program.spec.name} needs {weights / 1e9:.1f} GB of weights and {kv / 1e9:.1f} GB of KV, but "
-                f"{device.device_kind} has {free / 1e9:.1f} GB free; lower kv_pages or max_sequences, or free memory"
-            )
+    weights, kv, free = size_in_bytes(program.abstract_weights), size_in_bytes(program.abstract_kv), free_bytes(device)
+    if weights + kv > free:
+        raise CapabilityError(
+            f"{program.spec.name} needs {weights / 1e9:.1f} GB of weights and {kv / 1e9:.1f} GB of KV, but "
+            f"{device.device_kind} has {free / 1e9:.1f} GB; lower kv_pages or max_sequences, or free memory"
+        )

@@ -73,7 +73,7 @@ def generate(
     kernels: Kernels = "auto",
 ) -> None:
     """Continue prompts. One is streamed; several run as a batch, and print a JSON line each."""
-    texts = prompts or [sys.stdin.read()]
+    texts = prompts or [sys.stdin.read().removeprefix("\ufeff")]
     given = [_parse_ids(text) for text in texts] if ids else texts
     model, sampling = _load(command.params)
     if len(given) > 1:
@@ -176,6 +176,8 @@ def main() -> None:
         app(prog_name="specjit")
     except (compiler.Error, OSError) as error:
         sys.exit(f"error: {error}")
+    except UnicodeDecodeError as error:
+        sys.exit(f"error: the input is not {error.encoding} text, at byte {error.start}; convert it")
 
 
 def _load(given: dict[str, Any]) -> "tuple[compiler.Model, compiler.Sampling]":
@@ -217,6 +219,8 @@ def _parse_assignment(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
         raise compiler.RequestError(f"--template-arg takes NAME=VALUE, such as reasoning_effort=low, not {text!r}")
+    if name in ("self", "prompt", "sampling"):
+        raise compiler.RequestError(f"--template-arg cannot set {name}; that name is taken")
     try:
         return name, json.loads(value)
     except json.JSONDecodeError:

@@ -14,7 +14,7 @@ def keep_sampled_rows(graph: Graph) -> Graph:
     """After the last attention tokens no longer meet, so the output block needs only those that are sampled."""
     *body, (path, block) = graph.blocks
     head = max(index for index, node in enumerate(block) if isinstance(node.op, ir.Linear))
-    needs_all = any(isinstance(node.op, ir.Attend | ir.Embed | ir.Route) for node in block)
+    needs_all = any(isinstance(node.op, ir.Route) for node in block)  # Routing knows the live tokens by position.
     cut, source = (head, block[head].inputs[0]) if needs_all else (0, BLOCK_INPUT)
     hidden = dict(block[head].weights)["weight"].sources[0].shape[1]
     keep = Node(f"{block[head].owner}/sampled", ir.KeepSampled(), (source,), hidden, "float32")

@@ -35,6 +35,7 @@ class CachePlan:
     page_size: int
     context: int
     sequences: int
+    step_tokens: int
     pages: tuple[int, ...]
     """The size of each group's pool."""
     windows: tuple[int, ...] = ()

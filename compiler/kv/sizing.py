@@ -41,7 +41,7 @@ def plan_cache(
     """Rings get all that they can ever need. Unless `kv_pages` is given, the shared pool gets the rest of `budget`."""
     windows = ring_windows((cache.window for cache in caches), context)
     delays = [cache.window - 1 for cache in caches if cache.window and cache.window in windows]
-    plan = CachePlan(page_size, context, sequences, (), windows, replay=1 + sum(delays) if delays else 0)
+    plan = CachePlan(page_size, context, sequences, step_tokens, (), windows, replay=1 + sum(delays) if delays else 0)
     page_bytes = [0] * (1 + len(windows))
     for cache in caches:
         page_bytes[plan.group_of(cache.window)] += (

@@ -61,7 +61,7 @@ def run_graph(
         results.append(x)
         touched += counts
     hidden = [_unbundled(result)[:used] for result in results[:-1]] if batch.bucket.every_logit else []
-    return Outcome(x, KV(pages, tables), hidden, functools.reduce(jnp.add, touched, jnp.int32(0)))
+    return Outcome(x, KV(pages, tables), hidden, functools.reduce(jnp.add, touched, jnp.int32(0)).astype(jnp.int32))
 
 
 @functools.partial(jax.jit, static_argnums=0)

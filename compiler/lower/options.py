@@ -2,6 +2,7 @@
 
 import numbers
 import os
+import sys
 from dataclasses import dataclass
 from typing import Literal, TypedDict, Unpack
 
@@ -46,7 +47,9 @@ class Options:
 
 
 def resolve_options(spec: Spec, device: jax.Device, **given: Unpack[Requested]) -> Options:
-    if unknown := given.keys() - Requested.__optional_keys__:
+    if dict(given).get("mesh") is not None:
+        raise CapabilityError("mesh is not supported: a model runs on one device; leave the option out")
+    if unknown := given.keys() - Requested.__optional_keys__ - {"mesh"}:
         raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(Requested.__annotations__)}")
     kernels, prefix_cache = given.get("kernels", "auto"), given.get("prefix_cache", True)
     if kernels not in ("auto", "pallas", "xla"):
@@ -67,12 +70,13 @@ def resolve_options(spec: Spec, device: jax.Device, **given: Unpack[Requested]) 
     context = count("context", spec.context)
     if context > spec.context:
         raise CapabilityError(f"context={context} exceeds the spec's {spec.context}; lower it, or raise the spec's")
-    step_tokens = count("step_tokens", 4096 if for_gpu else 256)
+    sequences = count("max_sequences", 512 if for_gpu else 32)
+    step_tokens = count("step_tokens", max(sequences, 4096 if for_gpu else 256))
     return Options(
         dtype=dtype,
         kv_dtype=_dtype("kv_dtype", given.get("kv_dtype") or dtype, (*_DTYPES, "float8_e4m3fn")),
         context=context,
-        max_sequences=min(count("max_sequences", 512 if for_gpu else 32), step_tokens),
+        max_sequences=min(sequences, step_tokens),
         step_tokens=step_tokens,
         page_size=count("page_size", 16),
         kv_pages=count("kv_pages", 0) or None,
@@ -86,14 +90,20 @@ def default_device() -> jax.Device:
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
+def free_bytes(device: jax.Device) -> int:
+    """For a CPU this is all of the machine's memory."""
+    if stats := device.memory_stats():
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else sys.maxsize
+
+
 def cache_budget(device: jax.Device, kernels: Kernels, reserved: int) -> Budget:
     """What the KV cache may take by default, once `reserved` more bytes are in use."""
-    if stats := device.memory_stats():
-        return Budget(int(0.95 * (stats["bytes_limit"] - stats["bytes_in_use"] - reserved)))
+    if device.platform != "cpu":
+        return Budget(int(0.95 * (free_bytes(device) - reserved)))
     if kernels == "pallas":  # The program is meant for a GPU that is not here.
         return Budget(max(int(0.95 * (_H100_BYTES - reserved)), _CPU_POOL_BYTES), rings_included=False)
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 8 * _CPU_POOL_BYTES
-    return Budget(min(_CPU_POOL_BYTES, memory // 8), rings_included=False)  # The rest of the machine needs it too.
+    return Budget(min(_CPU_POOL_BYTES, free_bytes(device) // 8), rings_included=False)
 
 
 def _dtype(name: str, value: DTypeLike, allowed: tuple[str, ...]) -> jnp.dtype:

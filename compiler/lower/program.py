@@ -72,7 +72,7 @@ class Program:
     def batch(self, tokens: Sequence[Sequence[int]], starts: Sequence[int] | None = None) -> Batch:
         """One step's input: a list of token ids for each sequence, which already has `starts[i]` tokens cached.
 
-        The pool is divided evenly among the rows, so keep their number the same from step to step. A row may be empty.
+        Row `i` is the same sequence in every step. A row may be empty, and later steps may have more or fewer.
         """
         return manual_batch(tokens, starts, self.cache_plan, self.spec.vocab)
 

@@ -56,6 +56,7 @@ class Engine:
         self._expert_layers = sum(isinstance(node.op, Route) for _, node in program.graph.nodes())
         self._calls: dict[Sequence, Call] = {}
         self._launched: tuple[Step, jax.Array | Scored] | None = None
+        self._cancelled = False
         self._inbox: deque[Callable[[], None]] = deque()
         self._worker: threading.Thread | None = None
         self._handover = threading.RLock()  # The garbage collector may close a stream while this thread holds it.
@@ -75,25 +76,20 @@ class Engine:
                 yield news
         finally:
             if not call.over.is_set():
+                # This must not wait: the garbage collector may be closing a stream on a thread that the worker needs.
+                self._cancelled = True
                 self._post(lambda: self._end(call))
-                if threading.current_thread() is not self._worker:
-                    call.over.wait()
+
+    def settle(self) -> None:
+        """Wait until every call that was cancelled has given its pages back."""
+        if self._cancelled:
+            self._cancelled = False
+            self._on_worker(lambda: None)
 
     def warm_up(self) -> None:
         self.executor.programs.compile(self.executor.all_keys())
-        rehearsed: Future[None] = Future()
-
-        def rehearse() -> None:
-            try:
-                self.executor.rehearse()
-            except BaseException as error:
-                rehearsed.set_exception(error)
-                raise
-            rehearsed.set_result(None)
-
         if self.executor.needs_rehearsal:
-            self._post(rehearse)
-            rehearsed.result()
+            self._on_worker(self.executor.rehearse)
 
     def close(self) -> None:
         """Cancel everything, and wait for the worker. It must not be inside XLA when the interpreter exits."""
@@ -101,12 +97,32 @@ class Engine:
             self._post(lambda: self._abort(RuntimeError("the interpreter is shutting down")))
             worker.join()
 
+    def _on_worker(self, task: Callable[[], None]) -> None:
+        done: Future[None] = Future()
+
+        def run() -> None:
+            try:
+                task()
+            except BaseException as error:
+                done.set_exception(error)
+                raise
+            done.set_result(None)
+
+        self._post(run)
+        done.result()
+
     def _post(self, task: Callable[[], None]) -> None:
         with self._handover:
             self._inbox.append(task)
-            if not (self._worker and self._worker.is_alive()):
+            if self._worker and self._worker.is_alive():
+                return
+            try:
                 self._worker = threading.Thread(target=self._work, name="specjit engine", daemon=True)
                 self._worker.start()
+                return
+            except RuntimeError:  # Early Python 3.12 starts no thread once the main one has returned.
+                self._worker = threading.current_thread()
+        self._work()
 
     def _work(self) -> None:
         while True:

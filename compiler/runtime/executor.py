@@ -28,7 +28,7 @@ class Executor:
         self._program, self._weights, self._device, self._counters = program, weights, device, counters
         self._plan = program.cache_plan
         self.buckets = Buckets(self._plan.sequences, program.options.step_tokens)
-        self.programs = Programs(program, device, counters)
+        self.programs = Programs(program, device)
         self.needs_rehearsal = device.platform == "gpu"
         self.burst = BURST if device.platform in BURSTING_PLATFORMS else 1
         self._settings = np.zeros((self._plan.sequences, sampler.SETTINGS), np.int32)
@@ -74,7 +74,6 @@ class Executor:
 
     def _run(self, step: Step, bucket: Bucket, filters: bool) -> jax.Array | Scored:
         programs, weights, keys = self.programs, self._weights, self._keys(bucket, filters)
-        programs.compile(keys)
         if not self._handovers:
             self._allocate()
         self._prepare_slots(step)

@@ -2,6 +2,7 @@
 
 import contextlib
 import secrets
+import warnings
 from collections.abc import Generator, Mapping
 from collections.abc import Sequence as Items
 from typing import Any
@@ -23,7 +24,7 @@ from compiler.token_ids import as_token_ids, is_integer
 
 type Prompt = str | Items[int]
 
-_COUNTERS = ("steps", "compilations", "preemptions", "prefix_hits", "cached_tokens", "checkpoint_restores", "replays")
+_COUNTERS = ("steps", "preemptions", "prefix_hits", "cached_tokens", "checkpoint_restores", "replays")
 
 
 class Model:
@@ -38,7 +39,8 @@ class Model:
         """Continue each prompt, under one `Sampling` or one for each. A lone prompt counts as a list of one."""
         if not hasattr(prompts, "__iter__"):
             raise RequestError(f"prompts must be a list of texts or of lists of token ids, not {prompts!r}")
-        listed: list[Any] = [prompts] if isinstance(prompts, str | bytes | Mapping) else list(prompts)
+        given = np.asarray(prompts) if isinstance(prompts, jax.Array) else prompts
+        listed: list[Any] = [given] if isinstance(given, str | bytes | Mapping) else list(given)
         if listed and is_integer(listed[0]):
             listed = [listed]
         settings = list(sampling) if isinstance(sampling, list | tuple) else [sampling] * len(listed)
@@ -81,6 +83,7 @@ class Model:
 
     def stats(self) -> dict[str, float]:
         """The cache's state now, and counts since the model was compiled."""
+        self._engine.settle()
         memory, counters = self._engine.scheduler.memory, self._engine.counters
         return {
             "pages": memory.pool.size,
@@ -90,6 +93,7 @@ class Model:
             "checkpoints": len(memory.prefixes.checkpoints),
             "kv_bytes": size_in_bytes(self.program.abstract_kv),
             "weight_bytes": size_in_bytes(self.weights),
+            "compilations": len(self._engine.executor.programs),
             "experts_per_layer": counters["experts_touched"] / max(1, counters["expert_layers"]),
         } | {name: counters[name] for name in _COUNTERS}
 
@@ -99,6 +103,7 @@ class Model:
         with progress("Generating", total) as advance, contextlib.closing(self._engine.serve(call)) as news:
             for _ in news:
                 advance(-shown + (shown := call.progress))
+        self._warn_if_cut_short(call)
         return [reply.completion(sequence.cached_tokens or 0) for sequence, reply in requests]
 
     def _score(self, tokens: list[int]) -> Generator[Scored]:
@@ -109,6 +114,16 @@ class Model:
     def _pieces(self, call: Call) -> Generator[Piece]:
         with contextlib.closing(self._engine.serve(call)) as news:
             yield from (piece for piece in news if isinstance(piece, Piece))
+        self._warn_if_cut_short(call)
+
+    def _warn_if_cut_short(self, call: Call) -> None:
+        plan = self.program.cache_plan
+        for sequence, reply in call.replies.items():
+            wanted = min(sequence.prompt_length + sequence.sampling.max_tokens, plan.context)
+            if reply and reply.finish_reason == "length" and sequence.limit < wanted:
+                warnings.warn(
+                    f"a reply ended when it filled the KV pool's {plan.longest} tokens; raise kv_pages", stacklevel=4
+                )
 
     def _request(
         self, tokens: list[int], sampling: object, *, chat: bool = False, streamed: bool = False
@@ -117,11 +132,15 @@ class Model:
         if not isinstance(sampling, Sampling):
             raise RequestError(f"sampling must be a compiler.Sampling, not {sampling!r}")
         limit = min(len(tokens) + int(sampling.max_tokens), self.program.cache_plan.longest)
+        if len(tokens) == limit < self.program.cache_plan.context:
+            raise RequestError(f"a prompt of {limit} tokens leaves the KV pool no room for a reply; raise kv_pages")
         seed = secrets.randbits(64) if sampling.seed is None else int(sampling.seed)
         reply = Reply(self._vocabulary, tokens, sampling, chat=chat, streamed=streamed)
         return Sequence(tokens, limit, sampling, seed), reply
 
     def _chat(self, messages: Messages, arguments: Mapping[str, Any]) -> list[int]:
+        if misplaced := arguments.keys() & Sampling.__annotations__:
+            raise RequestError(f"{min(misplaced)} would go to the chat template; pass it in a compiler.Sampling")
         return self._tokens(render_chat(self._vocabulary, messages, arguments), "the chat")
 
     def _tokens(self, prompt: Prompt, place: str) -> list[int]:

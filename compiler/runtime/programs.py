@@ -1,7 +1,6 @@
 """The device programs that serving needs, each compiled once."""
 
 import os
-from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -66,25 +65,34 @@ def pack(batch: Batch, knobs: np.ndarray) -> np.ndarray:
 
 
 class Programs:
-    def __init__(self, program: Program, device: jax.Device, counters: Counter[str]) -> None:
-        self._program, self._device, self._counters = program, device, counters
+    def __init__(self, program: Program, device: jax.Device) -> None:
+        self._program, self._device = program, device
         self._compiled: dict[Key, Callable[..., Any]] = {}
 
     def __contains__(self, key: Key) -> bool:
         return key in self._compiled
 
+    def __len__(self) -> int:
+        return len(self._compiled)
+
     def __getitem__(self, key: Key) -> Callable[..., Any]:
-        self.compile([key])
+        if key not in self._compiled:
+            self._finish(key, self._lower(key))
         return self._compiled[key]
 
     def compile(self, keys: Iterable[Key]) -> None:
         """Tracing holds the interpreter, but XLA compiles one program while the next is traced."""
-        if missing := [key for key in keys if key not in self._compiled]:
-            options = GPU_COMPILER_OPTIONS if self._device.platform == "gpu" else None
-            with ThreadPoolExecutor(os.cpu_count()) as pool, jax.default_device(self._device):
-                jobs = {key: pool.submit(self._trace(key).lower().compile, options) for key in missing}
-                self._compiled |= {key: job.result() for key, job in jobs.items()}
-            self._counters["compilations"] += len(missing)
+        missing = [key for key in keys if key not in self._compiled]
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            for job in [pool.submit(self._finish, key, self._lower(key)) for key in missing]:
+                job.result()
+
+    def _lower(self, key: Key) -> jax.stages.Lowered:
+        with jax.default_device(self._device):
+            return self._trace(key).lower()
+
+    def _finish(self, key: Key, lowered: jax.stages.Lowered) -> None:
+        self._compiled[key] = lowered.compile(GPU_COMPILER_OPTIONS if self._device.platform == "gpu" else None)
 
     def abstract_state(self) -> SamplerState:
         slots = self._program.cache_plan.sequences

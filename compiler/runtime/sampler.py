@@ -74,7 +74,7 @@ def sample(
         state.last.at[slot].set(tokens, mode="drop"),
         state.seen.at[slot, tokens].set(True, mode="drop") if filters else state.seen,
     )
-    return jnp.stack([tokens, lax.bitcast_convert_type(logprobs, jnp.int32)]), state
+    return jnp.stack([tokens, lax.bitcast_convert_type(logprobs.astype(jnp.float32), jnp.int32)]), state
 
 
 def _survivors(

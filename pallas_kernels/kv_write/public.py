@@ -110,7 +110,8 @@ def _check_floats(fresh_axes: str, cache_axes: str, *arrays: jax.Array) -> None:
 
 
 def _indices(name: str, indices: ArrayLike, axes: str, rows: int, *, rank: int) -> jax.Array:
-    array = indices if isinstance(indices, jax.Array) else np.asarray(indices)
+    on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(indices))
+    array = jnp.asarray(indices) if on_device else np.asarray(indices)
     if array.ndim != rank or len(array) != rows or 0 in array.shape:
         raise ValueError(f"{name} must be a non-empty {axes} with {rows} rows, but has shape {array.shape}")
     if not jnp.issubdtype(array.dtype, jnp.integer):

@@ -33,6 +33,21 @@ def test_steps_by_hand_whatever_the_unused_slots_hold(model, filler):
         assert distance(logits[0], record["logits"][start]) < 2e-4
 
 
+def test_rows_may_join_a_batch_later(model):
+    program, record = model.program, answers("gpt_oss")
+    tokens, step = record["tokens"], jax.jit(program.step, donate_argnums=1)
+    _, kv = step(model.weights, program.new_kv(), program.batch([tokens[:30], tokens[:20]]))
+    logits, _ = step(model.weights, kv, program.batch([tokens[30:32], tokens[20:50], tokens[9:0:-1]], [30, 20, 0]))
+    assert distance(logits[:2], record["logits"][[31, 49]]) < 2e-4
+    with pytest.raises(compiler.RequestError, match="row 0 of 3 needs 10 pages, but has 9"):
+        program.batch([[], [], [1]], [40, 0, 0])
+
+
+def test_more_memory_than_there_is_is_refused():
+    with pytest.raises(compiler.CapabilityError, match="lower kv_pages"):
+        compiler.compile("gpt-oss-20b", "random", kv_pages=10**9)
+
+
 @pytest.mark.parametrize("kv_dtype", ["float32", "bfloat16", "float16", "float8_e4m3fn"])
 def test_the_xla_step_aliases_every_kv_array_and_copies_none(tiny_gpt_oss, kv_dtype):
     program = compiler.lower(tiny_gpt_oss, kernels="xla", kv_pages=1009, kv_dtype=kv_dtype)
@@ -95,6 +110,7 @@ def test_lower_stays_a_function_beside_its_package():
         {"step_tokens": 1.5},
         {"max_sequences": True},
         {"kernels": "triton"},
+        {"mesh": {"tensor": 2}},
         {"prefix_cache": "no"},
     ],
     ids=str,
@@ -114,6 +130,8 @@ def test_a_spec_alone_has_no_weights():
     [
         ([], None, "1 to max_sequences"),
         ([[]], None, "empty"),
+        (None, None, "list of rows"),
+        ([[1]], 3, "starts"),
         ([[384]], None, "0 to 383"),
         ([[1]], [-1], "starts"),
         ([[1] * 200], None, "raise kv_pages"),

@@ -2,7 +2,10 @@
 
 import _thread
 import gc
+import subprocess
+import sys
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -69,7 +72,7 @@ def test_samplings_must_match_the_prompts(model):
 
 def test_prompts_come_in_many_shapes(model):
     [expected] = model.generate([[5, 6]], greedy(2))
-    for prompts in ([5, 6], np.array([[5, 6]]), [(np.int64(5), 6)], iter([range(5, 7)])):
+    for prompts in ([5, 6], np.array([[5, 6]]), jnp.array([5, 6]), [(np.int64(5), 6)], iter([range(5, 7)])):
         assert [done.tokens for done in model.generate(prompts, greedy(2))] == [expected.tokens]
     assert model.generate([]) == []
 
@@ -88,6 +91,38 @@ def test_an_abandoned_stream_gives_its_pages_back(model, unpaged, closed):
     del stream
     gc.collect()
     assert_still_works(model, unpaged)
+
+
+def test_a_stream_can_be_collected_while_the_engine_is_locked(model, unpaged):
+    stream = model.stream(random_tokens(3, 10), greedy(140))
+    next(stream)
+    with model._engine._handover:
+        del stream
+    assert_still_works(model, unpaged)
+
+
+def test_a_pool_that_ends_a_reply_says_so(compiled):
+    model = compiled(kv_pages=14, prefix_cache=False)
+    with pytest.warns(UserWarning, match="kv_pages"):
+        assert len(model.generate([[1] * 53], greedy(50))[0].tokens) == 3
+    with pytest.raises(RequestError, match="no room for a reply"):
+        model.generate([[1] * 56])
+
+
+def test_sampling_settings_do_not_vanish_into_the_chat_template(model):
+    with pytest.raises(RequestError, match="max_tokens would go to the chat template"):
+        model.chat([{"role": "user", "content": "Hi"}], max_tokens=2)
+
+
+def test_a_thread_that_outlives_the_main_one_with_64_bit_jax(windowed):
+    code = f"""if True:
+        import threading, jax, compiler
+        jax.config.update("jax_enable_x64", True)
+        model = compiler.compile(*{tuple(map(str, windowed))}, kv_pages=8, dtype="float32", kernels="xla")
+        sampling = compiler.Sampling(3, top_k=2)
+        threading.Timer(0.2, lambda: print(len(model.generate([[1, 2]], sampling)[0].tokens))).start()
+    """
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "3\n"
 
 
 def interfere(model, monkeypatch, trouble):

@@ -47,6 +47,7 @@ def send_traffic(model, dice, longest):
         return [result for results in threads.map(caller, dice.sample(range(10**6), 32)) for result in results]
 
 
+@pytest.mark.filterwarnings("ignore:a reply ended")
 @pytest.mark.parametrize("seed", range(5))
 def test_random_traffic_is_exact_and_loses_no_page(windowed, unpaged, seed, monkeypatch):
     monkeypatch.setattr(executor, "BURSTING_PLATFORMS", {"gpu", "cpu"} if seed % 2 else set())
