@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 from compiler.errors import CapabilityError, CheckpointError, Error, RequestError, SpecError
 
 if TYPE_CHECKING:
-    from compiler.api import compile, lower
+    from compiler.api import Model, compile, explain, lower
     from compiler.lower.program import Program
-    from compiler.runtime.model import Model
     from compiler.runtime.request import Completion, Piece, Sampling
+    from compiler.tools.profile.tables import compare
 
 __all__ = [
     "CapabilityError",
@@ -24,15 +24,19 @@ __all__ = [
     "RequestError",
     "Sampling",
     "SpecError",
+    "compare",
     "compile",
+    "explain",
     "lower",
 ]
 
 _HOMES = {
+    "compare": "tools.profile.tables",
     "compile": "api",
+    "explain": "api",
     "lower": "api",
     "Program": "lower.program",
-    "Model": "runtime.model",
+    "Model": "api",
     "Completion": "runtime.request",
     "Piece": "runtime.request",
     "Sampling": "runtime.request",

@@ -1,5 +1,7 @@
-"""The two entry points: `lower` makes a program, and `compile` a model that runs it."""
+"""The entry points: `lower` makes a program, `explain` describes it, and `compile` makes a model that runs it."""
 
+import os
+from pathlib import Path
 from typing import Unpack
 
 import jax
@@ -8,8 +10,10 @@ from compiler.environment import configure_jax, enable_compile_cache
 from compiler.errors import CapabilityError, CheckpointError
 from compiler.lower.options import Requested, default_device, free_bytes, resolve_options
 from compiler.lower.program import Program, size_in_bytes
-from compiler.runtime.model import Model
+from compiler.runtime import model
 from compiler.runtime.vocabulary import load_vocabulary
+from compiler.tools.explain import Explanation
+from compiler.tools.profile.capture import Profile
 from compiler.weights.binding import bind
 from compiler.weights.load import load_weights
 from compiler.weights.random import random_weights
@@ -17,6 +21,21 @@ from compiler.weights.sources import Name, resolve
 from pallas_kernels.hopper import is_hopper
 
 configure_jax()
+
+
+class Model(model.Model):
+    """Made by `compile`. Any thread may call it, and calls that overlap share their steps."""
+
+    def profile(self, folder: str | os.PathLike[str]) -> Profile:
+        """A context manager. It writes an XLA trace of the calls inside it, and a report by spec path, to `folder`."""
+        return Profile(self.program, self._engine, Path(folder))
+
+
+def explain(
+    spec: Name, device: str = "h100", *, batch: int = 1, length: int | None = None, **options: Unpack[Requested]
+) -> Explanation:
+    """What a spec becomes on an "h100" or "h200", for `batch` sequences of `length` tokens. It needs no GPU."""
+    return Explanation(resolve(spec, "random")[0], device, batch, length, **options)
 
 
 def lower(spec: Name, **options: Unpack[Requested]) -> Program:

@@ -1,6 +1,7 @@
 """The `specjit` command. Each subcommand imports what it needs, so that the quick ones never load JAX."""
 
 import json
+import os
 import sys
 import time
 import warnings
@@ -170,6 +171,71 @@ def bench(
         out.write_text(json.dumps(report, indent=2) + "\n")
 
 
+@app.command()
+def explain(
+    command: typer.Context,
+    spec: Source,
+    device: Annotated[str, Option(help="h100 or h200.")] = "h100",
+    batch: Annotated[int, Option(help="Sequences in a step.")] = 1,
+    length: Annotated[int | None, Option(help="Tokens in a sequence. Default: 1,024.")] = None,
+    after: Annotated[str | None, Option(help='Print only the graph after this pass, or after "build".')] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    emit: Annotated[Path | None, Option(help="Write StableHLO, HLO and PTX to this folder.", file_okay=False)] = None,
+    dtype: Dtype = None,
+    kv_dtype: KvDtype = None,
+    context: Context = None,
+    kv_pages: KvPages = None,
+    kernels: Kernels = "auto",
+) -> None:
+    """Show a spec's graph, kernels, memory and least times, without weights or a GPU."""
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
+    explanation = compiler.explain(spec, device, batch=batch, length=length, **_options(command.params))
+    print(
+        json.dumps(explanation.as_dict(), indent=2) if as_json else explanation.graph(after) if after else explanation
+    )
+    for path in explanation.emit(emit) if emit else ():
+        print(f"Wrote {path}", file=sys.stderr)
+
+
+@app.command()
+def profile(
+    command: typer.Context,
+    spec: Source,
+    out: Annotated[Path, Option(help="The folder for the trace and the report.", file_okay=False)],
+    work: Annotated[str | None, Option(help="REQUESTSxPROMPT+REPLY, in tokens. Default: 1x1024+33.")] = None,
+    weights: Weights = None,
+    dtype: Dtype = None,
+    kv_dtype: KvDtype = None,
+    context: Context = None,
+    kv_pages: KvPages = None,
+    kernels: Kernels = "auto",
+) -> None:
+    """Trace a run, and report where its time went by spec path. A bare spec gets random weights."""
+    from compiler.tools.bench import Work
+    from compiler.weights.sources import resolve
+
+    asked = Work.parse(work) if work else None
+    weights = weights or (None if resolve(spec, None)[1] else "random")
+    model = compiler.compile(spec, weights, **_options(command.params | {"prefix_cache": False}))
+    half = max(1, model.program.cache_plan.longest // 2)
+    chosen = asked or Work(1, min(1024, half), min(33, half))
+    chosen.check(model.program)
+    prompts, sampling = chosen.prompts(model.program.spec.vocab), compiler.Sampling(chosen.reply, ignore_eos=True)
+    model.generate(prompts, sampling)  # Compiles, outside the trace.
+    with model.profile(out) as taken:
+        model.generate(prompts, sampling)
+    print(taken)
+
+
+@app.command()
+def compare(
+    before: Annotated[Path, Argument(help="A folder that `profile` wrote.")],
+    after: Annotated[Path, Argument(help="Another.")],
+) -> None:
+    """Set two profiles side by side, node by node."""
+    print(compiler.compare(before, after))
+
+
 def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
@@ -181,11 +247,14 @@ def main() -> None:
 
 
 def _load(given: dict[str, Any]) -> "tuple[compiler.Model, compiler.Sampling]":
+    sampling = compiler.Sampling(**{name: given[name] for name in compiler.Sampling.__annotations__ if name in given})
+    return compiler.compile(given["spec"], given["weights"], **_options(given)), sampling
+
+
+def _options(given: dict[str, Any]) -> dict[str, Any]:
     from compiler.lower.options import Requested
 
-    sampling = compiler.Sampling(**{name: given[name] for name in compiler.Sampling.__annotations__ if name in given})
-    options = {name: given[name] for name in Requested.__annotations__ if name in given}
-    return compiler.compile(given["spec"], given["weights"], **options), sampling
+    return {name: given[name] for name in Requested.__annotations__ if name in given}
 
 
 def _show(pieces: "Iterator[compiler.Piece]") -> str:

@@ -5,12 +5,14 @@ from pathlib import Path
 
 import jax
 
+MEMORY_FRACTION = 0.92
+
 
 def configure_jax() -> None:
     """JAX reads the memory settings when it first uses a GPU, so call this before anything else does."""
     # Its own default, 75% of the GPU, is too little for a model of 65 GB.
     if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys():
-        os.environ["XLA_CLIENT_MEM_FRACTION"] = "0.92"
+        os.environ["XLA_CLIENT_MEM_FRACTION"] = str(MEMORY_FRACTION)
 
 
 def enable_compile_cache() -> None:

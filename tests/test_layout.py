@@ -10,7 +10,7 @@ import pytest
 from hatchling.builders.wheel import WheelBuilder
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["spec", "graph", "kv", "weights", "lower", "runtime", "api", "tools", "cli"]
+LAYERS = ["spec", "graph", "kv", "weights", "lower", "runtime", "tools", "api", "cli"]
 
 
 def imported_by(path):
@@ -24,7 +24,7 @@ def imported_by(path):
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_run_one_way(layer):
     later = tuple(f"compiler.{name}" for name in LAYERS[LAYERS.index(layer) + 1 :])
-    files = [*ROOT.glob(f"compiler/{layer}/*.py"), *ROOT.glob(f"compiler/{layer}.py")]
+    files = [*ROOT.glob(f"compiler/{layer}/**/*.py"), *ROOT.glob(f"compiler/{layer}.py")]
     assert files
     assert [(file.name, name) for file in files for name in imported_by(file) if name.startswith(later)] == []
 

@@ -5,6 +5,7 @@ nor an abandoned stream can interrupt the bookkeeping halfway.
 """
 
 import atexit
+import functools
 import queue
 import threading
 import weakref
@@ -86,6 +87,15 @@ class Engine:
             self._cancelled = False
             self._on_worker(lambda: None)
 
+    def between_steps(self, task: Callable[[], None]) -> None:
+        """Run a task while the device is idle."""
+
+        def run() -> None:
+            jax.block_until_ready(self._launched and self._launched[1])
+            task()
+
+        self._on_worker(run)
+
     def warm_up(self) -> None:
         self.executor.programs.compile(self.executor.all_keys())
         if self.executor.needs_rehearsal:
@@ -142,7 +152,8 @@ class Engine:
                 self._abort(error)
 
     def _turn(self) -> None:
-        step = self.scheduler.plan()
+        with jax.profiler.TraceAnnotation("schedule"):
+            step = self.scheduler.plan()
         if step and self._launched and not self.executor.is_compiled(step):
             self._collect(*self._launched)  # Its tokens need not wait for the compiler.
             self._launched = None
@@ -151,6 +162,7 @@ class Engine:
             self._collect(*self._launched)
         self._launched = launched
 
+    @functools.partial(jax.profiler.annotate_function, name="collect")
     def _collect(self, step: Step, result: jax.Array | Scored) -> None:
         if isinstance(result, Scored):
             jax.block_until_ready(result)

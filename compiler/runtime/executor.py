@@ -1,6 +1,7 @@
 """Launches steps on the device, and never waits for them. It owns the cache and the sampler's state."""
 
 from collections import Counter
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,12 +26,14 @@ class Executor:
     _state: sampler.SamplerState
 
     def __init__(self, program: Program, weights: Weights, device: jax.Device, counters: Counter[str]) -> None:
-        self._program, self._weights, self._device, self._counters = program, weights, device, counters
+        self._program, self._weights, self.device, self._counters = program, weights, device, counters
         self._plan = program.cache_plan
         self.buckets = Buckets(self._plan.sequences, program.options.step_tokens)
         self.programs = Programs(program, device)
         self.needs_rehearsal = device.platform == "gpu"
         self.burst = BURST if device.platform in BURSTING_PLATFORMS else 1
+        self.log: list[Step | Key] | None = None
+        """While a profile is taken: each step, then the programs that it launches."""
         self._settings = np.zeros((self._plan.sequences, sampler.SETTINGS), np.int32)
         self._handovers: dict[int, Handover] = {}
         self._allocate()
@@ -59,7 +62,12 @@ class Executor:
     def launch(self, step: Step) -> jax.Array | Scored:
         """Returns the picks of each turn, `[turns, 3, rows]`, on their way to the host."""
         self._counters["steps"] += max(1, *map(len, step.draws))
-        return self._run(step, *self._shape(step))
+        if self.log is not None:
+            self.log.append(step)
+        with jax.profiler.StepTraceAnnotation(
+            "step", step_num=self._counters["steps"], rows=len(step.rows), tokens=step.tokens
+        ):
+            return self._run(step, *self._shape(step))
 
     def _shape(self, step: Step) -> tuple[Bucket, bool]:
         bucket = self.buckets.scoring if step.scoring else self.buckets.smallest(len(step.rows), step.tokens)
@@ -73,30 +81,35 @@ class Executor:
         return [bucket, Sampler(bucket.rows, filters)]
 
     def _run(self, step: Step, bucket: Bucket, filters: bool) -> jax.Array | Scored:
-        programs, weights, keys = self.programs, self._weights, self._keys(bucket, filters)
+        weights, keys = self._weights, self._keys(bucket, filters)
         if not self._handovers:
             self._allocate()
         self._prepare_slots(step)
         room = mapping_room(bucket, self._plan)
         for start in range(room, len(step.mappings), MAPPINGS_PER_CALL):
             overflow = pad_mappings(step.mappings[start : start + MAPPINGS_PER_CALL], MAPPINGS_PER_CALL)
-            self._kv = self._kv._replace(tables=programs["map_pages"](self._kv.tables, overflow))
+            self._kv = self._kv._replace(tables=self._call("map_pages", self._kv.tables, overflow))
         knobs = sampler.make_knobs([row.sequence for row in step.rows], step.draws, self._settings, bucket.rows)
         packed = pack(make_batch(step.rows, step.mappings[:room], bucket, self._plan), knobs)
         match keys:
             case [Burst() as burst]:
-                (self._kv, self._state), picks = programs[burst](weights, packed, self._kv, self._state)
+                (self._kv, self._state), picks = self._call(burst, weights, packed, self._kv, self._state)
             case [_, sampling]:
-                self._kv, handover = programs[bucket](
-                    weights, self._state.last, packed, self._kv, self._handovers[bucket.rows]
+                self._kv, handover = self._call(
+                    bucket, weights, self._state.last, packed, self._kv, self._handovers[bucket.rows]
                 )
                 self._handovers[bucket.rows] = handover
-                picks, self._state = programs[sampling](handover, self._state)
+                picks, self._state = self._call(sampling, handover, self._state)
             case _:
-                self._kv, scored = programs[bucket](weights, self._state.last, packed, self._kv, None)
+                self._kv, scored = self._call(bucket, weights, self._state.last, packed, self._kv, None)
                 return scored
         picks.copy_to_host_async()
         return picks
+
+    def _call(self, key: Key, *arguments: Any) -> Any:
+        if self.log is not None:
+            self.log.append(key)
+        return self.programs[key](*arguments)
 
     def _prepare_slots(self, step: Step) -> None:
         for sequence in step.admitted:
@@ -104,14 +117,14 @@ class Executor:
             if sequence.sampling.repetition_penalty != 1:
                 row = np.zeros(self._program.spec.vocab, bool)
                 row[sequence.tokens] = True
-                seen = self.programs["mark_seen"](self._state.seen, np.array(sequence.slot, np.int32), row)
+                seen = self._call("mark_seen", self._state.seen, np.array(sequence.slot, np.int32), row)
                 self._state = self._state._replace(seen=seen)
 
     def _allocate(self) -> None:
         handovers = {bucket.rows: self.programs.abstract_handover(bucket.rows) for bucket in self.buckets.sampling}
         shapes = self._program.abstract_kv, self.programs.abstract_state(), handovers
         zeros = jax.jit(lambda: jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes))
-        with jax.default_device(self._device):
+        with jax.default_device(self.device):
             self._kv, self._state, self._handovers = zeros()
 
 

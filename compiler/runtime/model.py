@@ -1,4 +1,4 @@
-"""A compiled model, as its users see it."""
+"""Turns a caller's prompts into the engine's requests, and its replies into results."""
 
 import contextlib
 import secrets
@@ -28,8 +28,6 @@ _COUNTERS = ("steps", "preemptions", "prefix_hits", "cached_tokens", "checkpoint
 
 
 class Model:
-    """Made by `compiler.compile`. Any thread may call it, and calls that overlap share their steps."""
-
     def __init__(self, program: Program, weights: Weights, vocabulary: Vocabulary, device: jax.Device) -> None:
         self.program, self.weights = program, weights
         self._vocabulary = vocabulary

@@ -1,5 +1,6 @@
 """The device programs that serving needs, each compiled once."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -67,7 +68,7 @@ def pack(batch: Batch, knobs: np.ndarray) -> np.ndarray:
 class Programs:
     def __init__(self, program: Program, device: jax.Device) -> None:
         self._program, self._device = program, device
-        self._compiled: dict[Key, Callable[..., Any]] = {}
+        self._compiled: dict[Key, jax.stages.Compiled] = {}
 
     def __contains__(self, key: Key) -> bool:
         return key in self._compiled
@@ -75,7 +76,7 @@ class Programs:
     def __len__(self) -> int:
         return len(self._compiled)
 
-    def __getitem__(self, key: Key) -> Callable[..., Any]:
+    def __getitem__(self, key: Key) -> jax.stages.Compiled:
         if key not in self._compiled:
             self._finish(key, self._lower(key))
         return self._compiled[key]
@@ -110,7 +111,7 @@ class Programs:
             case Burst():
                 return self._trace_burst(key)
             case Sampler(rows, filters):
-                jitted = jax.jit(sample, static_argnames="filters", donate_argnames="state")
+                jitted = jax.jit(_named(key, sample), static_argnames="filters", donate_argnames="state")
                 return jitted.trace(self.abstract_handover(rows), state, filters=filters)
             case "map_pages":
                 tables = self._program.abstract_kv.tables
@@ -128,7 +129,7 @@ class Programs:
             return kv, Scored(logits, jnp.stack(hidden)) if bucket.every_logit else Handover(logits, knobs, touched)
 
         handover = None if bucket.every_logit else self.abstract_handover(bucket.rows)
-        return jax.jit(step, donate_argnums=(3, 4), keep_unused=True).trace(
+        return jax.jit(_named(bucket, step), donate_argnums=(3, 4), keep_unused=True).trace(
             program.abstract_weights, self.abstract_state().last, pack(*layout), program.abstract_kv, handover
         )
 
@@ -150,10 +151,32 @@ class Programs:
             return lax.scan(step, (kv, state), jnp.arange(BURST))
 
         arguments = program.abstract_weights, pack(*layout), program.abstract_kv, self.abstract_state()
-        return jax.jit(burst, donate_argnums=(2, 3)).trace(*arguments)
+        return jax.jit(_named(key, burst), donate_argnums=(2, 3)).trace(*arguments)
 
     def _layout(self, bucket: Bucket) -> tuple[Batch, np.ndarray]:
         return make_batch([], [], bucket, self._program.cache_plan), np.zeros((sampler.KNOBS, bucket.rows), np.int32)
+
+
+def name_of(key: Key) -> str:
+    """As profiles show it."""
+    match key:
+        case Bucket(rows, tokens, decode, every_logit):
+            return f"decode_{rows}" if decode else f"{'score' if every_logit else 'prefill'}_{rows}x{tokens}"
+        case Burst(bucket, filters):
+            return f"burst_{bucket.rows}{'_filtered' * filters}"
+        case Sampler(rows, filters):
+            return f"sample_{rows}{'_filtered' * filters}"
+        case _:
+            return key
+
+
+def _named(key: Key, function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def renamed(*arguments: Any, **keywords: Any) -> Any:
+        return function(*arguments, **keywords)
+
+    renamed.__name__ = renamed.__qualname__ = name_of(key)
+    return renamed
 
 
 def _fed(batch: Batch, last: jax.Array, where: jax.Array | np.ndarray) -> Batch:

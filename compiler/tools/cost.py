@@ -35,7 +35,7 @@ class Rows(NamedTuple):
 
 
 def node_costs(
-    program: Program, step: Sequence[Rows], experts_per_layer: float | None = None
+    program: Program, step: Sequence[Rows], experts_per_layer: float | None = None, *, every_logit: bool = False
 ) -> Iterator[tuple[str, ir.Node, Cost]]:
     """By spec path. Without `experts_per_layer`, routing is taken to be even."""
     tokens, itemsize = (
@@ -45,7 +45,7 @@ def node_costs(
     for path, block in program.graph.blocks:
         widths = {ir.BLOCK_INPUT: program.spec.hidden} | {node.name: node.width for node in block}
         for node in block:
-            if isinstance(node.op, ir.KeepSampled):
+            if isinstance(node.op, ir.KeepSampled) and not every_logit:
                 tokens = sum(rows.times for rows in step)
             weights = [weight.within(path) for _, weight in node.weights]
             stored = size_in_bytes([program.abstract_weights[weight.name] for weight in weights])
@@ -56,6 +56,8 @@ def node_costs(
             match node.op:
                 case ir.Pick() | ir.Bundle() | ir.Slice():
                     cost = Cost()
+                case ir.AddNormalize():  # It reads and writes the float32 residual stream, and a term and a norm.
+                    cost = Cost(tokens * node.op.norm.size * (8 + 2 * itemsize) + stored, products)
                 case ir.Embed():
                     cost = Cost(2 * moved)
                 case ir.Attend():

@@ -1,0 +1,175 @@
+"""What a spec will become and cost on a GPU, worked out with neither its weights nor the GPU."""
+
+import contextlib
+import importlib.util
+import math
+import os
+import shutil
+import tempfile
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Unpack, cast
+
+import jax
+
+from compiler.errors import CapabilityError
+from compiler.graph import ir
+from compiler.graph.build import build_graph
+from compiler.graph.passes import PASSES
+from compiler.kv.batch import make_batch
+from compiler.kv.plan import pages_for
+from compiler.lower.buckets import Buckets
+from compiler.lower.options import Requested, resolve_options
+from compiler.lower.program import Program, size_in_bytes
+from compiler.runtime.programs import GPU_COMPILER_OPTIONS, Programs
+from compiler.spec.parameters import parameter_shapes
+from compiler.spec.tree import Spec
+from compiler.token_ids import is_integer
+from compiler.tools.cost import Rows, least_seconds
+from compiler.tools.targets import target_named
+from pallas_kernels.hopper import Backend
+
+_MXFP4_BYTES = 17 / 32
+
+
+class Explanation:
+    """`print` it, or take its figures from `as_dict`."""
+
+    def __init__(self, spec: Spec, device: str, batch: int, length: int | None, **options: Unpack[Requested]) -> None:
+        self._target = target_named(device)
+        self._device = cast(jax.Device, self._target)
+        with warnings.catch_warnings(action="ignore"):  # The obstacles are part of the explanation.
+            self._program = Program(spec, resolve_options(spec, self._device, **options), self._device, formats={})
+        plan = self._program.cache_plan
+        self._batch, self._length = batch, min(1024, plan.context) if length is None else length
+        for name, value, most in (("batch", batch, plan.sequences), ("length", self._length, plan.context)):
+            if not (is_integer(value) and 0 < value <= most):
+                raise CapabilityError(f"{name}={value!r} must be an integer from 1 to {most}")
+        self._graphs = {"build": (graph := build_graph(spec, {}))}
+        for name, rewrite in PASSES.items():
+            self._graphs[name] = graph = rewrite(graph)
+
+    def graph(self, after: str | None = None) -> str:
+        """As it is lowered, or as it was after a pass. "build" is the graph before any."""
+        if after and after not in self._graphs:
+            raise CapabilityError(f"there is no pass {after!r}; choose from {', '.join(self._graphs)}")
+        return str(self._graphs[after] if after else self._program.graph)
+
+    def as_dict(self) -> dict[str, Any]:
+        program, plan, limits = self._program, self._program.cache_plan, self._target.limits
+        groups, per_sequence = self._cache_groups(), pages_for(self._length, plan.page_size)
+        programs, rows = Programs(program, self._device), {bucket.rows for bucket in self._buckets().sampling}
+        sampling = programs.abstract_state(), [programs.abstract_handover(count) for count in rows]
+        return {
+            "spec": program.spec.name,
+            "device": self._target.device_kind,
+            "parameters": sum(map(math.prod, parameter_shapes(program.spec).values())),
+            "weight_bytes": self._checkpoint_bytes(),
+            "device_weight_bytes": size_in_bytes(program.abstract_weights),
+            "kv_bytes": size_in_bytes(program.abstract_kv),
+            "device_bytes": size_in_bytes((program.abstract_weights, program.abstract_kv, sampling)),
+            "kv_bytes_per_token": groups[0]["bytes_per_token"],
+            "cache_groups": groups,
+            "batch": self._batch,
+            "length": self._length,
+            "sequences_that_fit": min(plan.sequences, plan.pages[0] // per_sequence),
+            "least_decode_seconds": least_seconds(program, [Rows(self._length - 1, 1, self._batch)], limits),
+            "least_prefill_seconds": least_seconds(program, [Rows(0, self._length, self._batch)], limits),
+            "passes": self._changes(),
+            "nodes": [
+                {"path": path, "node": node.name, "op": type(node.op).__name__, "why_xla": node.obstacle}
+                | {"backend": "xla" if node.backend is Backend.XLA else "pallas"}
+                for path, node in program.graph.nodes()
+            ],
+        }
+
+    def __str__(self) -> str:
+        facts = self.as_dict()
+        work = f"{facts['batch']} x {facts['length']:,} tokens"
+        return "\n".join(
+            [
+                f"{facts['spec']} on {facts['device']}\n\n{self.graph()}",
+                "Passes, with the nodes that each removes and adds:",
+                *(f"  {name}: {_changes_as_text(changes)}" for name, changes in facts["passes"].items()),
+                "\nCache groups:",
+                *map(_group_as_text, facts["cache_groups"]),
+                f"\nParameters: {facts['parameters']:,}, in {facts['weight_bytes'] / 1e9:.2f} GB of checkpoint",
+                f"Device memory: {facts['device_bytes'] / 1e9:.2f} GB, of which {facts['kv_bytes'] / 1e9:.2f} GB is KV",
+                f"Sequences of {facts['length']:,} tokens that fit at once: {facts['sequences_that_fit']:,}",
+                f"Least time for a decode step at {work}: {facts['least_decode_seconds'] * 1e3:.3f} ms",
+                f"Least time to prefill {work}: {facts['least_prefill_seconds'] * 1e3:.3f} ms",
+            ]
+        )
+
+    def emit(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """Write the decode step's StableHLO, and with the `cuda` extra its optimised HLO and its kernels' PTX."""
+        program, out = self._program, Path(folder)
+        batch = make_batch([], [], self._buckets().smallest(self._batch, self._batch), program.cache_plan)
+        arguments = program.abstract_weights, program.abstract_kv, batch
+        lowered = jax.jit(program.step, donate_argnums=1).trace(*arguments).lower(lowering_platforms=("cuda",))
+        out.mkdir(parents=True, exist_ok=True)
+        written = [out / "step.stablehlo.mlir"]
+        written[0].write_text(lowered.as_text(debug_info=True))
+        if not importlib.util.find_spec("jax_cuda13_plugin"):
+            warnings.warn("only StableHLO was written; optimised HLO and PTX need the cuda extra", stacklevel=2)
+            return written
+        with tempfile.TemporaryDirectory() as dumps, _mosaic_dumps_to(dumps):
+            compiled = self._target.compile(program.step, *arguments, donate=1, **GPU_COMPILER_OPTIONS)
+            written += [Path(shutil.copy(ptx, out)) for ptx in sorted(Path(dumps).glob("*.ptx"))]
+        (out / "step.hlo").write_text(compiled.as_text())
+        return [*written, out / "step.hlo"]
+
+    def _buckets(self) -> Buckets:
+        return Buckets(self._program.cache_plan.sequences, self._program.options.step_tokens)
+
+    def _checkpoint_bytes(self) -> int:
+        """At 16 bits, or at MXFP4's 4.25."""
+        weights = self._program.graph.weights().values()
+        sizes = {
+            s.path: math.prod(s.shape) * (_MXFP4_BYTES if w.storage == "mxfp4" else 2)
+            for w in weights
+            for s in w.sources
+            if s.path
+        }
+        return int(sum(sizes.values()))
+
+    def _cache_groups(self) -> list[dict[str, Any]]:
+        plan, itemsize = self._program.cache_plan, self._program.options.kv_dtype.itemsize
+        caches = [node.op.cache for _, node in self._program.graph.nodes() if isinstance(node.op, ir.Attend)]
+        groups = []
+        for group, window in enumerate((None, *plan.windows)):
+            sizes = [c.heads * (c.key_dim + c.value_dim) * itemsize for c in caches if plan.group_of(c.window) == group]
+            groups.append(
+                {"window": window, "layers": len(sizes), "bytes_per_token": sum(sizes), "pages": plan.pages[group]}
+            )
+        return groups
+
+    def _changes(self) -> dict[str, dict[str, int]]:
+        """For each pass, how the number of nodes of each kind changed."""
+        counts = [Counter(type(node.op).__name__ for _, node in graph.nodes()) for graph in self._graphs.values()]
+        return {
+            name: {kind: after[kind] - before[kind] for kind in sorted(before | after) if after[kind] != before[kind]}
+            for name, before, after in zip(PASSES, counts, counts[1:], strict=False)
+        }
+
+
+def _group_as_text(group: dict[str, Any]) -> str:
+    name = f"rings of window {group['window']}" if group["window"] else "shared pool"
+    return f"  {name}: {group['layers']} layers, {group['bytes_per_token']:,} bytes a token, {group['pages']:,} pages"
+
+
+def _changes_as_text(changes: dict[str, int]) -> str:
+    return ", ".join(f"{count:+} {kind}" for kind, count in sorted(changes.items(), key=lambda x: x[1])) or "no change"
+
+
+@contextlib.contextmanager
+def _mosaic_dumps_to(folder: str) -> Iterator[None]:
+    before = os.environ.get("MOSAIC_GPU_DUMP_TO")
+    os.environ["MOSAIC_GPU_DUMP_TO"] = folder
+    try:
+        yield
+    finally:
+        del os.environ["MOSAIC_GPU_DUMP_TO"]
+        os.environ.update({"MOSAIC_GPU_DUMP_TO": before} if before else {})

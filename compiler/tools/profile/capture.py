@@ -1,0 +1,84 @@
+"""Traces a model's calls, and writes the report beside the trace."""
+
+import json
+import warnings
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+
+from compiler.errors import RequestError
+from compiler.lower.program import Program
+from compiler.runtime.engine import Engine
+from compiler.runtime.programs import Key, name_of
+from compiler.runtime.scheduler import Step
+from compiler.tools.limits import measure_limits
+from compiler.tools.profile import attribute
+from compiler.tools.profile.page import render_page
+from compiler.tools.profile.report import phase_of, report_phases
+from compiler.tools.profile.schedule import read_schedule
+from compiler.tools.profile.tables import REPORT_FILE, as_text
+
+
+class Profile:
+    """After its `with` block, `print` it for the tables, or read `report`, which is what `report.json` holds."""
+
+    def __init__(self, program: Program, engine: Engine, folder: Path) -> None:
+        self._program, self._engine, self._folder = program, engine, folder
+        self._log: list[Step | Key] = []
+        self.report: dict[str, Any] = {}
+
+    def __enter__(self) -> Self:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with jax.default_device(self._engine.executor.device):
+            self._limits = measure_limits(self._program.options.dtype)
+        options = jax.profiler.ProfileOptions()
+        options.python_tracer_level = 0  # Tracing every Python call would make the host the bottleneck.
+        try:
+            jax.profiler.start_trace(self._folder, create_perfetto_trace=True, profiler_options=options)
+        except RuntimeError as error:
+            raise RequestError(f"cannot start a profile: {error}") from None
+        self._engine.between_steps(lambda: self._log_to(self._log))
+        self._before = self._engine.counters.copy()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            self._engine.between_steps(lambda: self._log_to(None))
+        finally:
+            jax.profiler.stop_trace()
+        if kind is None:
+            self.report = self._analyse()
+            (self._folder / REPORT_FILE).write_text(json.dumps(self.report), encoding="utf-8")
+            (self._folder / "report.txt").write_text(str(self), encoding="utf-8")
+            (self._folder / "report.html").write_text(render_page(self.report), encoding="utf-8")
+
+    def __str__(self) -> str:
+        return as_text(self.report) if self.report else "a profile that has not finished"
+
+    def _log_to(self, log: list[Step | Key] | None) -> None:
+        self._engine.executor.log = log
+
+    def _analyse(self) -> dict[str, Any]:
+        executor, counted = self._engine.executor, self._engine.counters - self._before
+        keys, steps, step = list[Key](), list[Step](), Step()
+        for entry in self._log:
+            if isinstance(entry, Step):
+                step = entry
+            elif step.rows:
+                keys.append(entry)
+                steps.append(step)
+        if not steps:
+            warnings.warn("the model ran no step inside the profile, so its report is empty", stacklevel=3)
+        schedules = {name_of(key): read_schedule(executor.programs[key].as_text() or "") for key in set(keys)}
+        trace = max(self._folder.glob("plugins/profile/*/*.xplane.pb"), key=lambda path: path.stat().st_mtime)
+        match = attribute.by_order if executor.device.platform == "gpu" else attribute.by_name
+        events = match(attribute.read_events(trace), list(map(name_of, keys)), schedules)
+        only_decode = all(phase_of(each) == "decode" for each in steps)
+        experts = counted["experts_touched"] / max(counted["expert_layers"], 1) if only_decode else 0
+        return {
+            "spec": self._program.spec.name,
+            "device": executor.device.device_kind,
+            "limits": self._limits._asdict(),
+            "phases": report_phases(self._program, steps, events, self._limits, experts),
+        }

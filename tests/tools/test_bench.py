@@ -1,0 +1,23 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+import compiler
+from compiler.cli import app
+from compiler.tools.bench import Work
+
+
+def test_the_figures_of_a_run_agree_with_each_other(tiny_gpt_oss, tmp_path):
+    arguments = ["bench", str(tiny_gpt_oss), "--work", "1x8+4", "--kv-pages", "8", "--json", str(tmp_path / "a/b.json")]
+    assert "1x8+4" in CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+    [figure] = json.loads((tmp_path / "a/b.json").read_text())["figures"]
+    assert figure["output_tokens_per_second"] == pytest.approx(1000 / figure["ms_per_step"])
+    assert figure["prompt_tokens_per_second"] == pytest.approx(8 / figure["seconds"])
+    assert (3 * 4 + 4) / 4 < figure["experts_per_layer"] <= (3 * 4 + 8) / 4
+
+
+@pytest.mark.parametrize("text", ["8", "0x1+1", "8x64"])
+def test_badly_written_work_is_named(text):
+    with pytest.raises(compiler.RequestError, match="REQUESTSxPROMPT"):
+        Work.parse(text)
