@@ -143,6 +143,7 @@ class _Composer:
         if event.tag:
             self._faults.add(place, f"tags are not supported; remove `{event.tag.replace('tag:yaml.org,2002:', '!!')}`")
         if isinstance(event, yaml.ScalarEvent):
+            self._check_whole(event, place)
             node = Node(event.value if event.style else _scalar(event.value), place)
         elif isinstance(event, yaml.SequenceStartEvent):
             node = Node([self._node(item, depth + 1) for item in self._until_end()], place)
@@ -152,6 +153,14 @@ class _Composer:
             self._anchors[event.anchor] = node, self._size - size_before, self._deepest - depth
         self._deepest = max(self._deepest, deepest_before)
         return node
+
+    def _check_whole(self, event: Any, place: Place) -> None:
+        """Inside brackets, YAML ends unquoted text at a comma or a bracket."""
+        if not event.style and event.value.startswith("$(") and event.value.count("(") > event.value.count(")"):
+            end = self._place(event.end_mark)
+            if end.source_line[end.column - 1 :].lstrip().startswith((",", "[", "{")):
+                message = 'a comma or bracket cuts this expression short; put it in quotes: "$(...)"'
+                raise self._faults.fatal(place, message)
 
     def _count(self, place: Place, size: int, depth: int) -> None:
         self._size += size
@@ -173,7 +182,13 @@ class _Composer:
                 raise self._faults.fatal(place, "a key must be plain text; put it in quotes")
             if first := own.get(event.value):
                 self._faults.add(place, f"`{event.value}` is already set on line {first.start.line}; keep one")
-            own[event.value] = replace(self._node(next(self._events), depth), key_place=place)
+            value = next(self._events)
+            if depth > 1 and isinstance(value, yaml.ScalarEvent) and not (value.value or value.style):
+                remedy = "write a value, `{}` for the defaults, or `null` for none"
+                if ":" in event.value:
+                    remedy = "put a space after the colon"
+                self._faults.add(place, f"`{event.value}` is blank; {remedy}")
+            own[event.value] = replace(self._node(value, depth), key_place=place)
         merged: dict[str, Node] = {}
         for source in own.pop("<<").items() if "<<" in own else ():
             merged = source.entries(self._faults) | merged

@@ -1,6 +1,5 @@
 """Families: specs whose values a `config.json` fills."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from compiler.spec.document import Node, read_document, without_nulls
 from compiler.spec.faults import Faults, show, suggest
 from compiler.spec.outline import MAX_LAYERS, SPEC_KEYS, read_layers, unknown_op
 from compiler.spec.scope import Scope
+from compiler.spec.typos import check_fields, check_names, op_names
 
 _FAMILY_KEYS = ("match", "extends", "defaults", "let", "supports", "refusal")
 _MERGED_DEPTH = {"defaults": 1, "let": 1, "supports": 1, "layer_types": 1, "ops": 2}
@@ -39,22 +39,22 @@ def fill_family(root: Node, config: Config, faults: Faults) -> Node:
     condition = root.entries(faults).get("match")
     if condition and not _matches(condition, config, faults):
         raise faults.fatal(condition.place, f"this family does not match {_identity(config)}; change `match`")
-    sections = _with_ancestors(root, faults, (root.place.file.resolve(),))
+    sections, inherited = _with_ancestors(root, faults, (root.place.file.resolve(),))
     if refusal := sections.get("refusal"):
         message = f"{_identity(config)} is not supported: {refusal.plain()}"
         raise faults.fatal(config.place_of("model_type") or refusal.place, message)
 
-    def take(key: str) -> dict[str, Node]:
-        return sections.pop(key).entries(faults) if key in sections else {}
-
-    scope = Scope(config, take("defaults"), take("let"), without_nulls(take("supports")), faults)
+    tables = {key: sections.pop(key).entries(faults) if key in sections else {} for key in _MERGED_DEPTH}
+    scope = Scope(config, tables["defaults"], tables["let"], without_nulls(tables["supports"]), faults)
     for name, allowed in scope.supports.items():
         scope.fill(Node(f"${name}", allowed.start))  # Looking a name up checks it, and no op may do so.
     faults.raise_any()
 
-    ops, layer_types = take("ops"), take("layer_types")
-    spec = {key: _fill_layers(node, scope) if key == "layers" else scope.fill(node) for key, node in sections.items()}
+    ops, layer_types = tables["ops"], tables["layer_types"]
+    # The layers decide what else is computed, so nothing can be read past a fault in them.
+    layers = {"layers": _fill_layers(sections["layers"], scope)} if "layers" in sections else {}
     faults.raise_any()
+    spec = {key: layers.get(key) or scope.fill(node) for key, node in sections.items()}
     used = set(read_layers(spec["layers"], faults)) if "layers" in spec else set()
     for name, place in used:
         if name not in layer_types:
@@ -64,8 +64,19 @@ def fill_family(root: Node, config: Config, faults: Faults) -> Node:
     spec["layer_types"] = scope.fill(Node(kept, root.place))
     blocks = [spec[key] for key in ("input", "layer_types", "output") if key in spec]
     spec["ops"] = Node(_fill_reachable(ops, blocks, scope), root.place)
-    faults.raise_any()
+    incomplete = bool(faults)
+    check_fields(ops, faults)
+    if root.place.file.resolve() != bundled("families")["decoder"].resolve():  # It offers names to its heirs.
+        introduced = {key: _introduced(table, inherited.get(key)) for key, table in tables.items()}
+        check_names(introduced, tables, sections, names, faults)
+    if incomplete:  # A failed expression left a null, which would be reported again as a missing value.
+        faults.raise_any()
     return replace(root, value=spec)
+
+
+def _introduced(table: dict[str, Node], inherited: Node | None) -> dict[str, Node]:
+    old = inherited.value if inherited and isinstance(inherited.value, dict) else {}
+    return {name: node for name, node in table.items() if name not in old}
 
 
 def _identity(config: Config) -> str:
@@ -81,15 +92,16 @@ def _matches(condition: Node, config: Config, faults: Faults) -> bool:
     )
 
 
-def _with_ancestors(root: Node, faults: Faults, visiting: tuple[Path, ...]) -> dict[str, Node]:
+def _with_ancestors(root: Node, faults: Faults, visiting: tuple[Path, ...]) -> tuple[dict[str, Node], dict[str, Node]]:
+    """The merged sections, and those of the ancestors alone."""
     own = root.entries(faults, (*_FAMILY_KEYS, *SPEC_KEYS))
     own.pop("match", None)
     sections: dict[str, Node] = {}
     if parent := own.pop("extends", None):
         path = follow(parent, "families", faults, visiting)
-        sections = _with_ancestors(read_document(path, faults), faults, (*visiting, path))
+        sections, _ = _with_ancestors(read_document(path, faults), faults, (*visiting, path))
     merged = {key: _merge(sections.get(key), node, _MERGED_DEPTH.get(key, 0)) for key, node in own.items()}
-    return without_nulls(sections | merged)
+    return without_nulls(sections | merged), sections
 
 
 def _merge(old: Node | None, new: Node, depth: int) -> Node:
@@ -118,28 +130,12 @@ def _fill_layers(node: Node, scope: Scope) -> Node:
 
 def _fill_reachable(ops: dict[str, Node], blocks: list[Node], scope: Scope) -> dict[str, Node]:
     filled: dict[str, Node] = {}
-    pending = [name for block in blocks for name in _op_names(block)]
+    pending = [name for block in blocks for name in op_names(block)]
     while pending:
         mention = pending.pop()
         if (name := str(mention.value)) not in ops:
             scope.faults.add(mention.place, unknown_op(name, ops))
         elif name not in filled:
             filled[name] = scope.fill(ops[name])
-            pending.extend(_op_names(filled[name]))
+            pending.extend(op_names(filled[name]))
     return {name: filled[name] for name in ops if name in filled}
-
-
-def _op_names(node: Node) -> Iterator[Node]:
-    match node.value:
-        case str():
-            yield node
-        case {"like": Node(str()) as name}:
-            yield name
-        case {"op": _}:
-            return
-        case list(children):
-            for child in children:
-                yield from _op_names(child)
-        case dict(entries):
-            for child in entries.values():
-                yield from _op_names(child)

@@ -25,7 +25,7 @@ _EXPECTED = {
 def validate[M: BaseModel](model: type[M], node: Node, faults: Faults) -> M | None:
     """The model that `node` describes, or None after reporting why it describes none. A null is an absent key."""
     try:
-        return model.model_validate(_known_fields(model, node, faults))
+        return model.model_validate(known_fields(model, node, faults))
     except ValidationError as error:
         for detail in _most_specific(error.errors(), node):
             found, walked = descend(node, detail["loc"])
@@ -45,7 +45,7 @@ def descend(node: Node, location: Location) -> tuple[Node, list[str | int]]:
     return node, walked
 
 
-def _known_fields(model: type[BaseModel], node: Node, faults: Faults) -> Any:
+def known_fields(model: type[BaseModel], node: Node, faults: Faults) -> Any:
     """Plain data without nulls or unknown keys. The latter are reported here, and the rest can still be checked."""
     if not isinstance(node.value, dict):
         return node.plain()
@@ -54,7 +54,7 @@ def _known_fields(model: type[BaseModel], node: Node, faults: Faults) -> Any:
     for key, child in without_nulls(node.entries(faults, types)).items():
         options = (types[key], *get_args(types[key]))
         inner = next((each for each in options if isinstance(each, type) and issubclass(each, BaseModel)), None)
-        fields[key] = _known_fields(inner, child, faults) if inner else child.plain()
+        fields[key] = known_fields(inner, child, faults) if inner else child.plain()
     return fields
 
 

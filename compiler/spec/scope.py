@@ -1,5 +1,6 @@
 """Replaces the expressions in a family's nodes with their values."""
 
+import difflib
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -88,8 +89,17 @@ class Scope:
         if name in self.config.values and not (derived and self.config.values[name] is None):
             return self.config.values[name]
         if default is None:
-            raise ExpressionError(f"the config has no `{name}`; add it there, or to the family's `defaults`")
+            raise ExpressionError(self._unknown(name))
         return self._defined(name, default)
+
+    def _unknown(self, name: str) -> str:
+        if name == "layer":
+            return "`layer` is valid only in `layers.type` and the names that it uses; give such layers their own type"
+        known = [*self.local, *self.let, *self.config.values, *self.defaults]
+        # Config fields resemble one another, so only a near miss counts as a typo.
+        nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.85)
+        guess = f"did you mean `{nearest[0]}`? If not, " if nearest else ""
+        return f"the config has no `{name}`; {guess}add it there, or to the family's `defaults`"
 
     def _defined(self, name: str, definition: Node) -> Any:
         if name in self._pending:

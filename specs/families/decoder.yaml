@@ -18,12 +18,15 @@ defaults:
   is_causal: true
   quantization: null
   quantization_config: $quantization
+  compression_config: null
 
 supports:
   rope_type: [default, linear, llama3, yarn, longrope]
   partial_rotary: [1]
   is_causal: [true]
   quant_method: [null]
+  compression_config: [null]
+  rope_per_layer_type: [false]
 
 let:
   # MLX describes its quantisation without naming a method.
@@ -44,7 +47,10 @@ let:
   listed_as_sliding: $(is_sliding[layer_types[layer]])
 
   rope_config: $(rope_scaling or rope_parameters)
-  rope_type: $(rope_config.rope_type or rope_config.type or rope_config.full_attention and 'per layer type' or 'default')
+  rope_type: $(rope_config.rope_type or rope_config.type or rope_config.full_attention and 'per layer type'
+    or ('default' if rope_config.factor in [null, 1] else 'unnamed'))
+  rope_per_layer_type: $((rope_parameters.full_attention or rope_parameters.sliding_attention
+    or rope_parameters.chunked_attention) is not null)
   theta: $(rope_config.rope_theta or rope_parameters.rope_theta or rope_theta)
   partial_rotary: $(rope_config.partial_rotary_factor or partial_rotary_factor)
   rope_original: $(original_max_position_embeddings or rope_config.original_max_position_embeddings

@@ -11,6 +11,9 @@ defaults:
   rope_local_base_freq: 10000
   outer_config: null
 
+supports:
+  rope_per_layer_type: null
+
 let:
   windowed: $(listed_as_sliding if layer_types else (layer + 1) % sliding_window_pattern != 0)
   rope_config: $(rope_scaling or rope_parameters.full_attention or rope_parameters)

@@ -25,6 +25,7 @@ defaults:
   moe_intermediate_size: 2048
 
 supports:
+  rope_per_layer_type: null
   n_shared_experts: [0, null]
 
 let:

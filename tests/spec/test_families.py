@@ -180,7 +180,7 @@ extends: llama
 ops:
   attention:
     let: {rope_config: $(rope_parameters.inner)}
-  unused: {op: mlp, width: $absent}
+  experts: {width: $absent}
 """
     spec = derive(LLAMA | {"rope_parameters": {"inner": {"rope_theta": 55}}}, family)
     assert op_at(spec, "layers.0.attention").rope.theta == 55
@@ -199,6 +199,9 @@ ops:
         (LLAMA | {"num_key_value_heads": 3}, "`kv_heads` (3) must divide `heads` (8)"),
         (LLAMA | {"quantization": {"bits": 4}}, "`quant_method` is 'unnamed'"),
         (LLAMA | {"partial_rotary_factor": 0.5}, "`partial_rotary` is 0.5"),
+        (LLAMA | {"rope_scaling": {"factor": 2}}, "`rope_type` is 'unnamed'"),
+        (LLAMA | {"rope_parameters": {"sliding_attention": {"rope_theta": 5}}}, "`rope_per_layer_type` is true"),
+        (LLAMA | {"compression_config": {"format": "dense"}}, "`compression_config` is a mapping, which is not"),
         (LLAMA | {"is_causal": False}, "`is_causal` is false"),
         (LLAMA | {"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "`rope_type` is 'per layer type'"),
         (LLAMA | {"model_type": "deepseek_v3"}, "latent attention"),
@@ -229,12 +232,33 @@ DOUBLING = "extends: llama\nhidden: $a40\nlet:\n  a0: 1\n" + "".join(f"  a{i + 1
         ("extends: llama\nlet: {a: $b, b: $a}\nhidden: $a", "`a` depends on itself: a -> b -> a"),
         ("extends: llama\noutput: [final_nrm, {op: lm_head}]", "did you mean `final_norm`?"),
         ("extends: llama\nlayers: [dens]", "did you mean `dense`?"),
+        ("extends: llama\nops: {atention: {soft_cap: 50}}", "`atention` under `ops`; did you mean `attention`?"),
+        ("extends: llama\nops: {lm_head: {bias: true}}", "an inline `{op: lm_head}` is changed where it stands"),
+        ("extends: llama\nops: {local: {windw: 3}}", "unknown key `windw`; did you mean `window`?"),
+        ("extends: llama\nlet: {windwed: true}", "`windwed` under `let`; did you mean `windowed`?"),
+        ("extends: llama\ndefaults: {mlp_bais: true}", "`mlp_bais` under `defaults`; did you mean `mlp_bias`?"),
+        ("extends: llama\nlayer_types: {dens: [mlp]}", "`dens` under `layer_types`; did you mean `dense`?"),
+        ("extends: llama\nops:\n  attention:\n    rope:\n", "`rope` is blank; write a value, `{}` for the defaults"),
+        ("extends: llama\nhidden: $(hiden_size)", "did you mean `hidden_size`?"),
+        ("extends: llama\nops: {attention: {window: $(layer*2)}}", "`layer` is valid only in `layers.type`"),
+        ("extends: llama\nops: {attention: {scale: $(max(1, 2))}}", "put it in quotes"),
         pytest.param(DOUBLING, "expressions pass the limit", id="doubling"),
     ],
 )
 def test_faulty_families(derive, family, message):
     with pytest.raises(SpecError, match=re.escape(message)):
         derive(LLAMA, family)
+
+
+def test_a_family_reports_its_faults_together(derive):
+    family = "extends: llama\nops: {attention: {soft_cap: $(hiden_size), windw: 3}, mlp: {widht: 4}}"
+    with pytest.raises(SpecError, match=r"(?s)mean `hidden_size`.*mean `window`.*mean `width`"):
+        derive(LLAMA, family)
+
+
+def test_layer_types_that_a_config_names_need_no_mention(derive):
+    family = "extends: llama\nlayers: $kinds\nlayer_types: {mixing: [attention], feeding: [mlp]}"
+    assert len(derive(LLAMA | {"kinds": ["mixing"]}, family).layers) == 1
 
 
 NAMES = {"n": 6, "items": [1, 3], "table": {"key": 5}, "nothing": None}
