@@ -32,10 +32,19 @@ class Model(model.Model):
 
 
 def explain(
-    spec: Name, device: str = "h100", *, batch: int = 1, length: int | None = None, **options: Unpack[Requested]
+    spec: Name,
+    device: str = "h100",
+    *,
+    weights: Name = "random",
+    batch: int = 1,
+    length: int | None = None,
+    **options: Unpack[Requested],
 ) -> Explanation:
-    """What a spec becomes on an "h100" or "h200", for `batch` sequences of `length` tokens. It needs no GPU."""
-    return Explanation(resolve(spec, "random")[0], device, batch, length, **options)
+    """What a spec becomes on an "h100" or "h200", for `batch` sequences of `length` tokens. It needs no GPU.
+
+    Only a family file needs `weights`, for their `config.json`.
+    """
+    return Explanation(resolve(spec, weights)[0], device, batch, length, **options)
 
 
 def lower(spec: Name, **options: Unpack[Requested]) -> Program:

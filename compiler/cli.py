@@ -178,6 +178,8 @@ def explain(
     device: Annotated[str, Option(help="h100 or h200.")] = "h100",
     batch: Annotated[int, Option(help="Sequences in a step.")] = 1,
     length: Annotated[int | None, Option(help="Tokens in a sequence. Default: 1,024.")] = None,
+    weights: Annotated[str, Option(help="A checkpoint whose config.json fills a family file.")] = "random",
+    max_sequences: Annotated[int | None, _compiling("The most sequences that run at once.")] = None,
     after: Annotated[str | None, Option(help='Print only the graph after this pass, or after "build".')] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     emit: Annotated[Path | None, Option(help="Write StableHLO, HLO and PTX to this folder.", file_okay=False)] = None,
@@ -189,9 +191,12 @@ def explain(
 ) -> None:
     """Show a spec's graph, kernels, memory and least times, without weights or a GPU."""
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
-    explanation = compiler.explain(spec, device, batch=batch, length=length, **_options(command.params))
+    explanation = compiler.explain(
+        spec, device, weights=weights, batch=batch, length=length, **_options(command.params)
+    )
+    graph = explanation.graph(after)
     print(
-        json.dumps(explanation.as_dict(), indent=2) if as_json else explanation.graph(after) if after else explanation
+        json.dumps(explanation.as_dict() | {"graph": graph}, indent=2) if as_json else graph if after else explanation
     )
     for path in explanation.emit(emit) if emit else ():
         print(f"Wrote {path}", file=sys.stderr)

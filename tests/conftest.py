@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 
 import pytest
 
@@ -16,6 +17,15 @@ def pytest_runtest_setup(item):
 
         if not is_hopper(jax.devices()[0]):
             pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture(autouse=True)
+def quick_compiles(request):
+    """A tiny model spends nearly all its time being optimised. Real ones, and tests of the HLO, keep XLA's defaults."""
+    jax = sys.modules.get("jax")
+    if jax and os.environ.get("JAX_PLATFORMS") == "cpu":
+        optimised = any(map(request.node.get_closest_marker, ("hub", "optimised")))
+        jax.config.update("jax_disable_most_optimizations", not optimised)
 
 
 @pytest.fixture(scope="session")

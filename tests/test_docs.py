@@ -17,9 +17,7 @@ from compiler.spec import load_spec, ops, scheme
 from compiler.spec.bundled import bundled
 from compiler.spec.outline import KINDS, SPEC_KEYS
 from tests.reference import families
-from tests.reference.agreement import SMALL, assert_agrees, quick_compiles  # noqa: F401
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+from tests.reference.agreement import SMALL, assert_agrees
 
 DOCS = Path(__file__).parents[1] / "docs"
 

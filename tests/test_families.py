@@ -12,7 +12,7 @@ from compiler.spec.bundled import bundled
 from tests.h100 import compile_for_h100, needs_cuda_compiler
 from tests.hlo import kernel_calls
 from tests.reference import distance, families, wide
-from tests.reference.agreement import SMALL, assert_agrees, quick_compiles  # noqa: F401
+from tests.reference.agreement import SMALL, assert_agrees
 
 
 def test_every_family_has_a_tiny_model_and_a_wide_one(tmp_path):
@@ -22,7 +22,6 @@ def test_every_family_has_a_tiny_model_and_a_wide_one(tmp_path):
     assert [load_spec(wide.write_spec(name, tmp_path)).name for name in wide.SETTINGS] == list(wide.SETTINGS)
 
 
-@pytest.mark.usefixtures("quick_compiles")
 @pytest.mark.parametrize("name", families.BUNDLED)
 def test_a_tiny_checkpoint_agrees_with_transformers(name, tmp_path):
     assert_agrees(compiler.compile(families.write_checkpoint(name, tmp_path), **SMALL), name)

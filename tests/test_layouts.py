@@ -8,10 +8,8 @@ from compiler.spec import load_spec
 from compiler.weights.binding import bind
 from compiler.weights.files import locate
 from tests.reference import answers, distance, families, layouts, tiny
-from tests.reference.agreement import SMALL, TOLERANCE, quick_compiles  # noqa: F401
+from tests.reference.agreement import SMALL, TOLERANCE
 from tests.reference.unpaged import Unpaged
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 RECORD = answers("gpt_oss")
 

@@ -8,9 +8,7 @@ import compiler
 from compiler.spec import load_spec
 from compiler.spec.parameters import parameter_shapes
 from tests.reference import families
-from tests.reference.agreement import SMALL, TOLERANCE, assert_agrees, quick_compiles  # noqa: F401
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+from tests.reference.agreement import SMALL, TOLERANCE, assert_agrees
 
 
 @pytest.mark.parametrize("name", [name for name in families.UNBUNDLED if name != "phi"])

@@ -178,6 +178,17 @@ type Op = (
 )  # fmt: skip
 
 
+_KERNELS = {
+    Attend: "paged attention",
+    Store: "KV write",
+    RotateAndStore: "rotate and store",
+    Linear: "grouped matmul, for few tokens",
+    Route: "route, for few tokens",
+    Experts: "grouped matmul",
+    AddNormalize: "add and norm",
+}
+
+
 @dataclass(frozen=True)
 class Node:
     """Its value has `width` features for each token, in `precision`."""
@@ -194,6 +205,10 @@ class Node:
     backend: Backend = Backend.XLA
     obstacle: str | None = None
     """Why a node that has a kernel did not get it."""
+
+    @property
+    def kernel(self) -> str | None:
+        return None if self.backend is Backend.XLA else _KERNELS[type(self.op)]
 
     @property
     def owner(self) -> str:
@@ -234,5 +249,5 @@ class Graph:
 
 def _describe(node: Node) -> str:
     operands = ", ".join([*node.inputs, *(f"<{weight.name}>" for _, weight in node.weights)])
-    kernel = f"  # XLA: {node.obstacle}" if node.obstacle else "" if node.backend is Backend.XLA else "  # Pallas"
+    kernel = f"  # XLA: {node.obstacle}" if node.obstacle else f"  # Pallas: {node.kernel}" if node.kernel else ""
     return f"{node.name}: {node.precision}[{node.width}] = {type(node.op).__name__}({operands}){kernel}"

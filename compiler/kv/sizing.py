@@ -62,10 +62,12 @@ def plan_cache(
         left = budget.size - fixed * budget.rings_included
         wanted = min(_MOST_PAGES, (sequences + checkpoints) * pages_for(context, page_size))
         kv_pages = min(wanted, left // max(page_bytes[0], 1))
+        if budget.size <= 0:
+            raise CapabilityError("the weights leave no room on the device; free its memory, or use a larger one")
         if kv_pages < 1:
             raise CapabilityError(
                 f"the KV cache needs {(fixed + page_bytes[0]) / 1e9:.2f} GB for {sequences} sequences, but "
-                f"{max(budget.size, 0) / 1e9:.2f} GB is free beside the weights; lower max_sequences or step_tokens, "
+                f"{budget.size / 1e9:.2f} GB is free beside the weights; lower max_sequences or step_tokens, "
                 "or free device memory"
             )
     return replace(plan, pages=(kv_pages, *pools))

@@ -2,7 +2,10 @@
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+import math
+import sys
+import time
+from collections.abc import Mapping, Sequence, Sized
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn
 
@@ -14,6 +17,8 @@ from compiler.errors import CheckpointError, RequestError
 from compiler.runtime.vocabulary import Vocabulary
 
 type Messages = Sequence[Mapping[str, Any]]
+
+_MOST_SECONDS, _MOST_CHARACTERS = 5, 2**24
 
 
 def render_chat(vocabulary: Vocabulary, messages: Messages, arguments: Mapping[str, Any]) -> list[int]:
@@ -28,9 +33,11 @@ def render_chat(vocabulary: Vocabulary, messages: Messages, arguments: Mapping[s
     template = _compile(vocabulary.chat_template)
     defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **vocabulary.special_tokens}
     try:
-        text = template.render(defaults | dict(arguments), messages=messages)
+        text = _render(template, defaults | dict(arguments) | {"messages": messages})
     except SecurityError as error:
-        raise CheckpointError(f"the chat template reaches outside its sandbox ({error}); do not trust it") from None
+        raise CheckpointError(
+            f"the chat template breaks the limits of its sandbox ({error}); do not trust it"
+        ) from None
     except Exception as error:  # A template is a program, and can fail in any way.
         raise RequestError(f"the chat template refuses these messages: {error}") from None
     return vocabulary.encode(text, "the chat", templated=True)
@@ -39,15 +46,45 @@ def render_chat(vocabulary: Vocabulary, messages: Messages, arguments: Mapping[s
 @functools.lru_cache(maxsize=8)
 def _compile(source: str) -> jinja2.Template:
     """The environment that published templates are written for."""
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
-    )
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag])
     environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     environment.globals.update(raise_exception=_refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern))
     try:
         return environment.from_string(source)
     except jinja2.TemplateSyntaxError as error:
         raise CheckpointError(f"line {error.lineno} of the chat template is not valid Jinja: {error.message}") from None
+    except (SyntaxError, RecursionError) as error:  # Jinja leaves these to Python's compiler.
+        raise CheckpointError(f"the chat template is not valid Jinja: {error}") from None
+
+
+def _render(template: jinja2.Template, variables: dict[str, Any]) -> str:
+    deadline, outer_trace, pieces, size = time.monotonic() + _MOST_SECONDS, sys.gettrace(), [], 0
+
+    def watch(*_: object) -> Any:
+        if time.monotonic() > deadline:
+            raise SecurityError(f"it ran for more than {_MOST_SECONDS} s")
+        return watch
+
+    sys.settrace(watch)  # Nothing else can interrupt a loop that calls nothing.
+    try:
+        for piece in template.generate(variables):
+            pieces.append(piece)
+            if (size := size + len(piece)) > _MOST_CHARACTERS:
+                raise SecurityError(f"it wrote more than {_MOST_CHARACTERS:,} characters")
+    finally:
+        sys.settrace(outer_trace)
+    return "".join(pieces)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*", "**"})
+
+    def call_binop(self, context: jinja2.runtime.Context, operator: str, left: Any, right: Any) -> Any:
+        sizes = [len(x) if isinstance(x, Sized) else abs(x) for x in (left, right)]
+        repeats = isinstance(left, Sized) or isinstance(right, Sized)
+        if (operator == "**" and max(sizes) > 1000) or (repeats and math.prod(sizes) > _MOST_CHARACTERS):
+            raise SecurityError(f"the result of `{operator}` is too large")
+        return super().call_binop(context, operator, left, right)
 
 
 def _refuse(message: str) -> NoReturn:

@@ -9,8 +9,10 @@ import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack, cast
+from unittest import mock
 
 import jax
 
@@ -40,8 +42,12 @@ class Explanation:
     def __init__(self, spec: Spec, device: str, batch: int, length: int | None, **options: Unpack[Requested]) -> None:
         self._target = target_named(device)
         self._device = cast(jax.Device, self._target)
+        settled = resolve_options(spec, self._device, **options)
         with warnings.catch_warnings(action="ignore"):  # The obstacles are part of the explanation.
-            self._program = Program(spec, resolve_options(spec, self._device, **options), self._device, formats={})
+            try:
+                self._program = Program(spec, settled, self._device, formats={})
+            except CapabilityError:  # A model that leaves no room for a pool is explained too. Other errors recur.
+                self._program = Program(spec, replace(settled, kv_pages=1), self._device, formats={})
         plan = self._program.cache_plan
         self._batch, self._length = batch, min(1024, plan.context) if length is None else length
         for name, value, most in (("batch", batch, plan.sequences), ("length", self._length, plan.context)):
@@ -62,6 +68,8 @@ class Explanation:
         groups, per_sequence = self._cache_groups(), pages_for(self._length, plan.page_size)
         programs, rows = Programs(program, self._device), {bucket.rows for bucket in self._buckets().sampling}
         sampling = programs.abstract_state(), [programs.abstract_handover(count) for count in rows]
+        in_use = size_in_bytes((program.abstract_weights, program.abstract_kv, sampling))
+        capacity = self._target.memory_stats()["bytes_limit"]
         return {
             "spec": program.spec.name,
             "device": self._target.device_kind,
@@ -69,18 +77,20 @@ class Explanation:
             "weight_bytes": self._checkpoint_bytes(),
             "device_weight_bytes": size_in_bytes(program.abstract_weights),
             "kv_bytes": size_in_bytes(program.abstract_kv),
-            "device_bytes": size_in_bytes((program.abstract_weights, program.abstract_kv, sampling)),
+            "device_bytes": in_use,
+            "device_capacity_bytes": capacity,
             "kv_bytes_per_token": groups[0]["bytes_per_token"],
             "cache_groups": groups,
             "batch": self._batch,
             "length": self._length,
-            "sequences_that_fit": min(plan.sequences, plan.pages[0] // per_sequence),
+            "sequences_that_fit": min(plan.sequences, plan.pages[0] // per_sequence) if in_use <= capacity else 0,
+            "max_sequences": plan.sequences,
             "least_decode_seconds": least_seconds(program, [Rows(self._length - 1, 1, self._batch)], limits),
             "least_prefill_seconds": least_seconds(program, [Rows(0, self._length, self._batch)], limits),
             "passes": self._changes(),
             "nodes": [
                 {"path": path, "node": node.name, "op": type(node.op).__name__, "why_xla": node.obstacle}
-                | {"backend": "xla" if node.backend is Backend.XLA else "pallas"}
+                | {"backend": "xla" if node.backend is Backend.XLA else "pallas", "kernel": node.kernel}
                 for path, node in program.graph.nodes()
             ],
         }
@@ -88,6 +98,7 @@ class Explanation:
     def __str__(self) -> str:
         facts = self.as_dict()
         work = f"{facts['batch']} x {facts['length']:,} tokens"
+        work += ", which does not fit" * (facts["batch"] > facts["sequences_that_fit"])
         return "\n".join(
             [
                 f"{facts['spec']} on {facts['device']}\n\n{self.graph()}",
@@ -96,8 +107,10 @@ class Explanation:
                 "\nCache groups:",
                 *map(_group_as_text, facts["cache_groups"]),
                 f"\nParameters: {facts['parameters']:,}, in {facts['weight_bytes'] / 1e9:.2f} GB of checkpoint",
-                f"Device memory: {facts['device_bytes'] / 1e9:.2f} GB, of which {facts['kv_bytes'] / 1e9:.2f} GB is KV",
-                f"Sequences of {facts['length']:,} tokens that fit at once: {facts['sequences_that_fit']:,}",
+                f"Device memory: {facts['device_bytes'] / 1e9:.2f} of {facts['device_capacity_bytes'] / 1e9:.2f} GB, "
+                f"with {facts['kv_bytes'] / 1e9:.2f} GB of KV",
+                f"Sequences of {facts['length']:,} tokens that fit at once: {facts['sequences_that_fit']:,} "
+                f"(max_sequences is {facts['max_sequences']:,})",
                 f"Least time for a decode step at {work}: {facts['least_decode_seconds'] * 1e3:.3f} ms",
                 f"Least time to prefill {work}: {facts['least_prefill_seconds'] * 1e3:.3f} ms",
             ]
@@ -166,10 +179,12 @@ def _changes_as_text(changes: dict[str, int]) -> str:
 
 @contextlib.contextmanager
 def _mosaic_dumps_to(folder: str) -> Iterator[None]:
-    before = os.environ.get("MOSAIC_GPU_DUMP_TO")
-    os.environ["MOSAIC_GPU_DUMP_TO"] = folder
-    try:
-        yield
-    finally:
-        del os.environ["MOSAIC_GPU_DUMP_TO"]
-        os.environ.update({"MOSAIC_GPU_DUMP_TO": before} if before else {})
+    """Also hides its complaints that it cannot disassemble, which C++ writes straight to the file descriptor."""
+    standard_error = os.dup(2)
+    with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder), tempfile.TemporaryFile() as complaints:
+        os.dup2(complaints.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(standard_error, 2)
+            os.close(standard_error)

@@ -10,7 +10,7 @@ from compiler.lower.program import size_in_bytes
 from tests.h100 import compile_for_h100, needs_cuda_compiler
 from tests.hlo import cache_copies, kernel_calls
 
-pytestmark = needs_cuda_compiler
+pytestmark = [needs_cuda_compiler, pytest.mark.optimised]
 
 
 @pytest.mark.parametrize(

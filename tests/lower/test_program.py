@@ -48,6 +48,7 @@ def test_more_memory_than_there_is_is_refused():
         compiler.compile("gpt-oss-20b", "random", kv_pages=10**9)
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("kv_dtype", ["float32", "bfloat16", "float16", "float8_e4m3fn"])
 def test_the_xla_step_aliases_every_kv_array_and_copies_none(tiny_gpt_oss, kv_dtype):
     program = compiler.lower(tiny_gpt_oss, kernels="xla", kv_pages=1009, kv_dtype=kv_dtype)

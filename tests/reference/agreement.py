@@ -1,10 +1,6 @@
 """The comparison of a tiny model with transformers' recorded answers."""
 
-from collections.abc import Iterator
-
-import jax
 import numpy as np
-import pytest
 
 import compiler
 from tests.reference import families
@@ -12,15 +8,6 @@ from tests.reference import families
 TOLERANCE = 2e-4
 SMALL = {"dtype": "float32", "kernels": "xla", "kv_pages": 16, "page_size": 4, "step_tokens": 11, "max_sequences": 1}
 """A prompt takes four chunks, and each is longer than the windows."""
-
-
-@pytest.fixture
-def quick_compiles() -> Iterator[None]:
-    """A tiny model spends nearly all its time being optimised."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
 
 
 def assert_agrees(model: compiler.Model, name: str) -> None:

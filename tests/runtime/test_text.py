@@ -108,6 +108,14 @@ def test_bad_messages_are_named(vocabulary, messages, message):
     [
         ("chat_template.jinja", "{{ messages.__class__.__mro__ }}", "sandbox"),
         ("chat_template.jinja", "{% if %}", "not valid Jinja"),
+        ("chat_template.jinja", "{% break %}", "not valid Jinja"),
+        ("chat_template.jinja", "{{ 'a' * 100000000 }}", "too large"),
+        ("chat_template.jinja", "{% for _ in range(99) %}{{ 'a' * 1000000 }}{% endfor %}", "characters"),
+        (
+            "chat_template.jinja",
+            "{% set r = range(99999) %}{% for _ in r %}{% for _ in r %}{% endfor %}{% endfor %}",
+            "5 s",
+        ),
         ("tokenizer.json", "{", "not a tokenizer"),
         ("generation_config.json", "{,}", "not valid JSON"),
     ],

@@ -48,3 +48,10 @@ def test_emit_writes_three_levels(tiny_gpt_oss, tmp_path):
     assert "stablehlo.custom_call" in files["step.stablehlo.mlir"]
     assert "layers.3/jit(_run_block)/experts" in files["step.hlo"]
     assert any("wgmma" in text for name, text in files.items() if name.startswith("decode_attention"))
+
+
+@pytest.mark.parametrize(("spec", "options"), [("mixtral-8x7b", {}), ("gpt-oss-20b", {"kv_pages": 10**6})])
+def test_what_does_not_fit_is_explained_as_such(spec, options):
+    explanation = compiler.explain(spec, **options)
+    assert explanation.as_dict()["sequences_that_fit"] == 0
+    assert "does not fit" in str(explanation)

@@ -42,13 +42,17 @@ def _timeline(events: list[dict[str, Any]]) -> dict[str, Any]:
 def _roofline(rows: list[dict[str, Any]], bytes_per_second: float, flops_per_second: float) -> dict[str, Any]:
     """On logarithmic axes, as shares of the plot."""
     top = math.ceil(math.log10(flops_per_second))
-    across, up = range(-1, 5), range(top - 5, top + 1)
+    across, up = range(-1, 5), range(top - 4, top + 1)
 
     def place(intensity: float, rate: float) -> tuple[float, float]:
         x, y = ((math.log10(value) - axis[0]) / (len(axis) - 1) for value, axis in ((intensity, across), (rate, up)))
         return min(max(x, 0), 1), min(max(y, 0), 1)
 
-    corners = 10.0 ** across[0], flops_per_second / bytes_per_second, 10.0 ** across[-1]
+    corners = (
+        max(10.0 ** across[0], 10.0 ** up[0] / bytes_per_second),
+        flops_per_second / bytes_per_second,
+        10.0 ** across[-1],
+    )
     return {
         "roof": [place(corner, min(corner * bytes_per_second, flops_per_second)) for corner in corners],
         "points": [

@@ -13,6 +13,7 @@ from compiler.tools.cost import Cost, Limits, Rows, node_costs
 from compiler.tools.profile.attribute import Attributed
 
 _NODE = re.compile(r"\b(input|output|layers\.\d+)/jit\(_run_block\)/([^/]+)(/[^/]+)?")
+_WEIGHT = re.compile(r"weights\[\\?'(.*?)\\?'\]")
 _RUNTIME = re.compile(r"/(sampling|batch)\b")
 _UNATTRIBUTED = "(unattributed)"
 
@@ -69,8 +70,16 @@ def report_phases(
 
 def _locator(graph: Graph) -> Callable[[str], Place]:
     kinds = {(path, node.name): type(node.op).__name__ for path, block in graph.blocks for node in block}
+    readers = {  # Of a tied table's two, the head wins: a lookup keeps its scope.
+        weight.within(path).name: Place(f"{path}.{node.owner}", type(node.op).__name__)
+        for path, block in graph.blocks
+        for node in block
+        for _, weight in node.weights
+    }
 
     def locate(scope: str) -> Place:
+        if (found := _WEIGHT.match(scope)) and found[1] in readers:
+            return readers[found[1]]
         if found := _NODE.search(scope):
             block, owner, part = found.groups("")
             if kind := kinds.get((block, owner + part)) or kinds.get((block, owner)):

@@ -16,7 +16,7 @@ _CONTAINERS = ("while", "call", "conditional")
 class Instruction(NamedTuple):
     name: str
     scope: str
-    """The `named_scope`s that it was traced in."""
+    """The `named_scope`s that it was traced in, or the name of the weight that it reads."""
     family: str | None
     """What its kernel's name reduces to under `family_of`. None if it launches none."""
 
@@ -35,13 +35,17 @@ def family_of(kernel: str) -> str:
 def read_schedule(hlo: str) -> Schedule:
     found = _COMPUTATION.findall(hlo)
     bodies = {name: body for _, name, body in found}
+    by_name: dict[str, Instruction] = {}
 
     def scope_of(text: str) -> str:
-        """A fusion may have a scope only inside it."""
+        """Its own, or else one from inside a fusion. XLA's rewrites can lose both; then a weight or an input tells."""
         if own := _SCOPE.search(text):
             return own[1]
         called = re.search(r"calls=%([\w.-]+)", text)
-        return max(_SCOPE.findall(bodies[called[1]]), key=len, default="") if called else ""
+        inside = _SCOPE.findall(bodies[called[1]]) if called else []
+        operands = [by_name[name].scope for name in re.findall(r"%([\w.-]+)", text) if name in by_name]
+        weights = [scope for scope in operands if scope.startswith("weights[")]
+        return max(inside, key=len) if inside else next(filter(None, weights + operands), "")
 
     def instruction(name: str, opcode: str, rest: str) -> Instruction:
         scope = scope_of(rest)
@@ -57,6 +61,8 @@ def read_schedule(hlo: str) -> Schedule:
             elif opcode not in _CONTAINERS and by_name[name].family:
                 yield by_name[name]
 
-    parsed = (fields for body in bodies.values() for fields in _INSTRUCTION.findall(body))
-    by_name = {fields[0]: instruction(*fields) for fields in parsed if fields[1] not in _CONTAINERS}
+    for body in bodies.values():
+        for name, opcode, rest in _INSTRUCTION.findall(body):
+            if opcode not in _CONTAINERS:
+                by_name[name] = instruction(name, opcode, rest)
     return Schedule(by_name, list(launches(next(name for entry, name, _ in found if entry))))

@@ -29,9 +29,9 @@ def cells(row: dict[str, Any]) -> list[str]:
     return [f"{row['seconds'] * 1e6:,.1f}", f"{row['share']:.1%}", *(rates if row["share_of_limit"] else [""] * 3)]
 
 
-def summary(name: str, phase: dict[str, Any]) -> str:
+def summary(phase: dict[str, Any]) -> str:
     return (
-        f"{name.capitalize()}, {phase['steps']} step{'s' * (phase['steps'] != 1)}: "
+        f"{phase['steps']} step{'s' * (phase['steps'] != 1)}: "
         f"{phase['seconds_per_step'] * 1e3:.3f} ms of device time a step, "
         f"{phase['attributed']:.1%} of it in spec nodes, and {phase['idle_seconds_per_step'] * 1e3:.3f} ms idle."
     )
@@ -40,7 +40,7 @@ def summary(name: str, phase: dict[str, Any]) -> str:
 def as_text(report: dict[str, Any]) -> str:
     parts: list[str | Table] = [f"{report['spec']} on {report['device']}"]
     for name, phase in report["phases"].items():
-        parts.append(f"\n{summary(name, phase)}")
+        parts.append(f"\n{name.capitalize()}, {summary(phase)}")
         for title, rows in (("Kind of op", phase["kinds"]), ("Slowest nodes", phase["nodes"][:_SLOWEST])):
             parts.append(_table(title, COLUMNS, [[row["name"], *cells(row)] for row in rows]))
     return _render(parts)
