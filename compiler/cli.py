@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.console import Console
 from typer import Argument, Option
 
 import compiler
@@ -160,6 +159,8 @@ def bench(
     kernels: Kernels = "auto",
 ) -> None:
     """Time generation end to end, with the prefix cache off, against the device's measured limits."""
+    from rich.console import Console
+
     from compiler.tools.bench import Work, as_table, bench
 
     works, began = [Work.parse(text) for text in work or ["1x64+1024"]], time.perf_counter()

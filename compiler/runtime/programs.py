@@ -28,6 +28,9 @@ GPU_COMPILER_OPTIONS: dict[str, Any] = {
     "xla_gpu_autotune_level": 0,
 }
 
+# For a matrix times one vector, YNNPACK is slower than XLA's own loop, and can stall for a scheduler tick each time.
+_ONE_ROW, _CPU_ONE_ROW_OPTIONS = Bucket(1, 1, decode=True), {"xla_cpu_experimental_ynn_fusion_type": ""}
+
 
 class Sampler(NamedTuple):
     rows: int
@@ -93,7 +96,8 @@ class Programs:
             return self._trace(key).lower()
 
     def _finish(self, key: Key, lowered: jax.stages.Lowered) -> None:
-        self._compiled[key] = lowered.compile(GPU_COMPILER_OPTIONS if self._device.platform == "gpu" else None)
+        options = {"gpu": GPU_COMPILER_OPTIONS, "cpu": _CPU_ONE_ROW_OPTIONS if key == _ONE_ROW else None}
+        self._compiled[key] = lowered.compile(options.get(self._device.platform))
 
     def abstract_state(self) -> SamplerState:
         slots = self._program.cache_plan.sequences
