@@ -21,10 +21,10 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def quick_compiles(request):
-    """A tiny model spends nearly all its time being optimised. Real ones, and tests of the HLO, keep XLA's defaults."""
+    """A tiny model spends nearly all its time being optimised. Real ones and the interpreter need it to run fast."""
     jax = sys.modules.get("jax")
     if jax and os.environ.get("JAX_PLATFORMS") == "cpu":
-        optimised = any(map(request.node.get_closest_marker, ("hub", "optimised")))
+        optimised = any(map(request.node.get_closest_marker, ("hub", "optimised"))) or "backend" in request.fixturenames
         jax.config.update("jax_disable_most_optimizations", not optimised)
 
 

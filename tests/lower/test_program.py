@@ -58,6 +58,7 @@ def test_the_xla_step_aliases_every_kv_array_and_copies_none(tiny_gpt_oss, kv_dt
     assert cache_copies(compiled.as_text(), program) == []
 
 
+@pytest.mark.optimised
 def test_the_kernels_in_the_interpreter_run_a_whole_model(tmp_path):
     spec, files = resolve(None, tiny.gpt_oss(layers=2, width=64, experts=4, top_k=2).write(tmp_path))
     binding, device, tokens = bind(spec, files), default_device(), answers("gpt_oss")["tokens"][:21]
