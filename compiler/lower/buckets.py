@@ -16,11 +16,10 @@ class Buckets:
         shapes = {
             Bucket(rows, rows, decode=True) for rows in (1, max(few, sequences // 2), *_sizes(_FEW_ROWS, sequences))
         }
-        # Rows cost logits, which matter only beside few tokens.
-        shapes |= {
-            Bucket(few if size < 2 * sequences else sequences, size, decode=False) for size in _sizes(64, step_tokens)
-        }
-        shapes.add(Bucket(sequences, step_tokens, decode=False))
+        for size in _sizes(64, step_tokens):
+            shapes.add(Bucket(few, size, decode=False))  # Every row costs logits and a draw, even an empty one.
+            if size >= min(2 * sequences, step_tokens):
+                shapes.add(Bucket(sequences, size, decode=False))
         self.sampling = sorted(shapes, key=lambda bucket: (bucket.tokens, not bucket.decode, bucket.rows))
         self.scoring = Bucket(1, min(step_tokens, _MOST_SCORED_TOKENS), decode=False, every_logit=True)
 

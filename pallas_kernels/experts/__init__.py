@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from pallas_kernels.experts import hopper, scoring
 from pallas_kernels.experts.layout import Routes, sort_into_tiles
 from pallas_kernels.experts.scoring import Groups, Router
-from pallas_kernels.hopper import MMA_DTYPES, Backend
+from pallas_kernels.hopper import MMA_DTYPES, MMA_ROWS, Backend
 from pallas_kernels.matmul import Activation, Matrices, grouped_matmul
 from pallas_kernels.terms import Terms
 
@@ -31,7 +31,7 @@ def route(
 ) -> Routes:
     """Routes for `[tokens, experts]` logits. Tokens that are not `live` get none, and at most the first `used` are."""
     tokens, experts = logits.shape
-    few = tokens <= _MOST_UNSORTED_TOKENS and tokens % 8 == 0
+    few = tokens <= _MOST_UNSORTED_TOKENS and tokens % 8 == 0 and router.top_k <= MMA_ROWS
     if backend is not Backend.XLA and few and experts % 8 == 0 and experts <= 256 and not router.groups:
         return hopper.route(logits, selection_bias, live, router=router, used=used, backend=backend)
     # Each tile reads its expert's weights again, so tiles are wide enough that most experts need one.

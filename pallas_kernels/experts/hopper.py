@@ -1,4 +1,4 @@
-"""Routes up to 64 tokens in one block, for Hopper.
+"""Routes a few tokens in one block, for Hopper.
 
 Every expert in use gets one tile, which holds all the tokens. Reading its weights hides that waste, and nothing needs
 sorting or gathering.
@@ -6,6 +6,7 @@ sorting or gathering.
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -20,6 +21,8 @@ from pallas_kernels.matmul import Tiles
 def route(
     logits: jax.Array, selection_bias: jax.Array | None, live: jax.Array, *, router: Router, used: int, backend: Backend
 ) -> Routes:
+    if used == 1:
+        return _route_one(logits, selection_bias, live, router, backend)
     tokens, experts = logits.shape
     padded = -(-experts // MMA_ROWS) * MMA_ROWS
 
@@ -29,17 +32,11 @@ def route(
         token = hopper.row_numbers()
         source = jnp.minimum(token, used - 1)
         is_live = jnp.where(token < used, load_rows(live, source, backend), 0)
-        merit, scores = _score(router, load_rows(logits, source, backend), bias)
-        expert, routes, picked = iota(merit.shape, 1), jnp.full(merit.shape, -1), []
-        for choice in range(router.top_k):
-            best = jnp.where(merit == along_rows(merit.max(axis=1), merit), expert, experts).min(axis=1)
-            taken = expert == along_rows(jnp.where(is_live != 0, best, -1), merit)
-            picked.append(jnp.where(taken, scores, 0).sum(axis=1))
-            routes = jnp.where(taken, choice * tokens + iota(merit.shape, 0), routes)
-            merit = jnp.where(taken, -jnp.inf, merit)
-        factor = router.scale / (sum(picked) + 1e-20) if router.renormalize else router.scale
-        for choice, score in enumerate(picked):
-            shares[choice] = score * factor
+        routes = jnp.full((MMA_ROWS, experts), -1)
+        for choice, (best, share) in enumerate(_choose(router, load_rows(logits, source, backend), bias)):
+            taken = iota(routes.shape, 1) == along_rows(jnp.where(is_live != 0, best, -1), routes)
+            routes = jnp.where(taken, choice * tokens + iota(routes.shape, 0), routes)
+            shares[choice] = jnp.where(is_live != 0, share, 0)
 
         # An expert's tile is the number of experts in use before it. Shared memory turns the row into a column.
         in_use = (routes.max(axis=0) >= 0).astype(jnp.int32)
@@ -58,6 +55,39 @@ def route(
     run = hopper.launch(kernel, "route", backend, blocks=1, warpgroups=1, out_type=out_type, scratch_types=scratch)
     groups, count, targets, shares = run(logits, selection_bias, live.astype(jnp.int32))
     return Routes(Tiles(groups, None, count), targets, None, shares, count)
+
+
+def _route_one(
+    logits: jax.Array, selection_bias: jax.Array | None, live: jax.Array, router: Router, backend: Backend
+) -> Routes:
+    """One token's experts all differ, so each choice is a tile."""
+
+    def kernel(logits: Ref, bias: Ref, live: Ref, groups: Ref, count: Ref, shares: Ref) -> None:
+        row, chosen = hopper.row_numbers(), 0
+        for choice, (best, share) in enumerate(_choose(router, hopper.load_in_every_row(logits.at[0]), bias)):
+            chosen = jnp.where(row == choice, jnp.minimum(best, logits.shape[1] - 1), chosen)
+            shares[choice] = jnp.where(row < live[0], share, 0)
+        groups[...], count[0] = chosen, live[0] * router.top_k
+
+    out_type = [jax.ShapeDtypeStruct((size,), jnp.int32) for size in (MMA_ROWS, 1)]
+    out_type.append(jax.ShapeDtypeStruct((router.top_k, MMA_ROWS), jnp.float32))
+    run = hopper.launch(kernel, "route", backend, blocks=1, warpgroups=1, out_type=out_type)
+    groups, count, shares = run(logits, selection_bias, live.astype(jnp.int32))
+    targets = np.full((router.top_k, MMA_ROWS), -1, np.int32)
+    targets[:, 0] = np.arange(router.top_k) * len(logits)
+    return Routes(Tiles(groups, None, None), jnp.asarray(targets), None, shares, count)
+
+
+def _choose(router: Router, logits: jax.Array, bias: Ref | None) -> list[tuple[jax.Array, jax.Array]]:
+    """Each row's experts, best first, with their weights. A row of NaN chooses one past the last."""
+    (merit, scores), expert, choices = _score(router, logits, bias), iota(logits.shape, 1), []
+    for _ in range(router.top_k):
+        best = jnp.where(merit == along_rows(merit.max(axis=1), merit), expert, logits.shape[1]).min(axis=1)
+        taken = expert == along_rows(best, merit)
+        choices.append((best, jnp.where(taken, scores, 0).sum(axis=1)))
+        merit = jnp.where(taken, -jnp.inf, merit)
+    factor = router.scale / (sum(score for _, score in choices) + 1e-20) if router.renormalize else router.scale
+    return [(best, score * factor) for best, score in choices]
 
 
 def _score(router: Router, logits: jax.Array, bias: Ref | None) -> tuple[jax.Array, jax.Array]:

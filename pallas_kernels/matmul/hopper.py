@@ -66,7 +66,7 @@ def multiply(
     def kernel(inputs: Ref, matrices: Ref, tiles: Ref, targets: Ref, result: Ref, *scratch: Ref) -> None:
         x_slots, w_slots, barriers = scratch
         stages, warpgroup = Stages(*barriers), lax.axis_index("warpgroup")
-        items = (tiles.used[0] if tiles else most_tiles) * tiling.splits * columns
+        items = (most_tiles if tiles is None or tiles.used is None else tiles.used[0]) * tiling.splits * columns
 
         def describe(item: jax.Array) -> _Item:
             rest, column = divide(item, columns)
@@ -101,8 +101,6 @@ def multiply(
                     tokens = x_slots.at[slot, pl.ds(0, accumulator.shape[1]), pl.ds(index * BLOCK, BLOCK)]
                     plgpu.wgmma(accumulator, weight_block(slot, index), tokens.T)
                 plgpu.wgmma_wait(0)
-                if packed:
-                    plgpu.commit_smem()  # Orders the loads above before the copy that refills the slot.
                 stages.release(slot)
 
             return accumulator[...]

@@ -28,24 +28,18 @@ REMAINING_FACTOR = 2.0**_HEADROOM
 EXACT_SCALES = range(2 + _HEADROOM, 129 + _HEADROOM)
 """The scale codes that decode exactly: 2**-93 to 2**33."""
 
-# Where each of a half word's four codes keeps its bits: mantissa, exponent low, exponent high, sign.
-_BITS = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (10, 11, 13, 14))
+# Where four codes of a word keep their bits: mantissa, exponent low, exponent high, sign. The other four lie 16 further
+# around the word. No layout lets one shift place each code, so the last moves in two parts.
+_PLACES = ((0, 1, 2, 9), (4, 5, 6, 13), (10, 11, 12, 19), (14, 7, 8, 15))
 
 _EXPAND_WORD = """{
-.reg .b32 scale, a, b;
-prmt.b32 scale, $5, 0, $6;  mul.lo.u32 scale, scale, 128;
-and.b32 a, $4, 0x81c081c0;  mul.rn.bf16x2 $0, a, scale;
-shl.b32 a, $4, 3;  and.b32 a, a, 0x81c081c0;  mul.rn.bf16x2 $1, a, scale;
-shl.b32 a, $4, 6;  and.b32 a, a, 0x81c081c0;  mul.rn.bf16x2 $2, a, scale;
-shl.b32 a, $4, 1;  and.b32 a, a, 0x80008000;
-shr.u32 b, $4, 4;  lop3.b32 a, b, 0x00c000c0, a, 0xea;
-shr.u32 b, $4, 5;  lop3.b32 a, b, 0x01000100, a, 0xea;
-mul.rn.bf16x2 $3, a, scale;
+.reg .b16 half;  .reg .b32 scale, a, b;
+shf.r.wrap.b32 a, $5, $5, ROTATION;  and.b32 a, a, 0x7f807f80;  mov.b32 HALVES, a;  mov.b32 scale, {half, half};
+shl.b32 a, $4, 6;  and.b32 a, a, 0x81c081c0;  mul.rn.bf16x2 $0, a, scale;
+shl.b32 a, $4, 2;  and.b32 a, a, 0x81c081c0;  mul.rn.bf16x2 $1, a, scale;
+shf.r.wrap.b32 a, $4, $4, 4;  and.b32 a, a, 0x81c081c0;  mul.rn.bf16x2 $2, a, scale;
+and.b32 a, $4, 0x81808180;  shr.u32 b, $4, 8;  lop3.b32 a, b, 0x00400040, a, 0xea;  mul.rn.bf16x2 $3, a, scale;
 }"""
-
-
-def packed_shape(rows: int, columns: int) -> tuple[int, int, int]:
-    return rows // BLOCK, columns // BLOCK * BLOCK_ROWS, 32
 
 
 def pack(codes: jax.Array, scales: jax.Array) -> jax.Array:
@@ -58,13 +52,13 @@ def pack(codes: jax.Array, scales: jax.Array) -> jax.Array:
     pairs = codes.reshape(rows, 4, 2, 8, columns, 2, 4, 4).transpose(0, 4, 1, 3, 7, 5, 2, 6).astype(jnp.uint32)
     spread = (pairs & 15) | (pairs >> 4 << 16)
     words = sum(
-        ((spread[..., code] >> bit) & 0x10001) << place
-        for code, places in enumerate(_BITS)
+        _rotate_left((spread[..., code] >> bit) & 0x10001, place)
+        for code, places in enumerate(_PLACES)
         for bit, place in enumerate(places)
     )
     exponents = jnp.clip(scales, EXACT_SCALES[0], EXACT_SCALES[-1]).astype(jnp.uint32) + (126 - _HEADROOM)
     exponents = exponents.reshape(rows, 4, 2, 8, columns, 2).transpose(0, 4, 1, 3, 5, 2).reshape(rows, columns, 32, 4)
-    scale_words = sum(exponents[..., byte] << 8 * byte for byte in range(4))
+    scale_words = _rotate_left(sum(exponents[..., byte] << 8 * byte for byte in range(4)), 7)  # Into exponent fields.
     parts = [jnp.reshape(part, (rows, columns, -1, 32)) for part in (words, scale_words)]
     return jnp.concatenate(parts, axis=2).reshape(rows, -1, 32)
 
@@ -74,22 +68,30 @@ def unpack(packed: jax.Array) -> jax.Array:
     rows, columns = packed.shape[0], packed.shape[1] // BLOCK_ROWS
     blocks = packed.reshape(rows, columns, BLOCK_ROWS, 32)
     # The axes are (row block, column block, warp, quad, lane, scale group, half, code, parity).
-    halves = blocks[:, :, :16].reshape(rows, columns, 4, 8, 4, 2, 2, 1) >> 16 * lax.iota(jnp.uint32, 2)
+    words = blocks[:, :, :16].reshape(rows, columns, 4, 8, 4, 2, 2, 1)
+    halves = 16 * lax.iota(jnp.uint32, 2)
     mantissa, low, high, sign = (
-        jnp.stack([(halves >> places[bit]) & 1 for places in _BITS], axis=-2).astype(jnp.int32) for bit in range(4)
+        jnp.stack([(words >> (place + halves) % 32) & 1 for place in places], axis=-2).astype(jnp.int32)
+        for places in zip(*_PLACES, strict=True)
     )
     exponent = low + 2 * high
     doubled = jnp.where(exponent > 0, (2 + mantissa) << exponent >> 1, mantissa) * (1 - 2 * sign)
-    stored = (blocks[:, :, 16, :, None] >> 8 * lax.iota(jnp.uint32, 4)) & 255
+    stored = (_rotate_left(blocks[:, :, 16, :, None], 25) >> 8 * lax.iota(jnp.uint32, 4)) & 255
     half_scale = lax.bitcast_convert_type((stored - (127 - _HEADROOM)) << 23, jnp.float32)
     values = doubled * half_scale.reshape(rows, columns, 4, 8, 1, 2, 2, 1, 1)
     return values.transpose(0, 2, 6, 3, 1, 5, 7, 4, 8).reshape(rows * BLOCK, columns * BLOCK)
 
 
+def _rotate_left(words: Any, bits: int) -> jax.Array:
+    return words << bits | words >> -bits % 32
+
+
 def expand(block: Ref, backend: Backend) -> jax.Array:
     """One block in shared memory as a bfloat16 fragment, divided by `REMAINING_FACTOR`."""
     if backend is Backend.INTERPRETER:
-        return (unpack(block[...][None]) / REMAINING_FACTOR).astype(jnp.bfloat16)
+        words = block[...]
+        plgpu.commit_smem()  # Hardware needs no fence before a refill: once its wgmma is done, so is this load.
+        return (unpack(words[None]) / REMAINING_FACTOR).astype(jnp.bfloat16)
     return _expand(block)
 
 
@@ -105,9 +107,10 @@ def _expand(_: Any, block: ir.Value) -> mgpu.FragmentedArray:
     words, scales = llvm.load(ir.VectorType.get((4,), word), own_words, alignment=16), llvm.load(word, own_scales)
     registers = np.empty((2, 4, 2), object)  # Scale group, code, half.
     for index in range(4):
-        byte_twice = i32(0x4040 + 0x0101 * index)
-        operands = [vector.extract(words, [], [index]), scales, byte_twice]
-        out = llvm.inline_asm(llvm.StructType.get_literal([word] * 4), operands, _EXPAND_WORD, "=&r,=&r,=&r,=&r,r,r,n")
+        ptx = _EXPAND_WORD.replace("ROTATION", str(index % 2 * 8))
+        ptx = ptx.replace("HALVES", "{_, half}" if index // 2 else "{half, _}")
+        operands = [vector.extract(words, [], [index]), scales]
+        out = llvm.inline_asm(llvm.StructType.get_literal([word] * 4), operands, ptx, "=&r,=&r,=&r,=&r,r,r")
         for code in range(4):
             registers[index // 2, code, index % 2] = llvm.bitcast(pair, llvm.extractvalue(word, out, [code]))
     return from_registers(list(registers.flat), (BLOCK, BLOCK), FRAGMENT, jnp.bfloat16)

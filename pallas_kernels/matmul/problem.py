@@ -37,8 +37,8 @@ class Tiles(NamedTuple):
     """`[tiles]`: the matrix of each."""
     counts: jax.Array | None
     """`[tiles]`: how many of its leading rows matter. None if any may."""
-    used: jax.Array
-    """Its first element says how many leading tiles matter."""
+    used: jax.Array | None
+    """Its first element says how many leading tiles matter. None if all do, which spares a kernel one wait."""
 
 
 @dataclass(frozen=True)

@@ -32,4 +32,7 @@ def multiply(
         own = targets[tile, : len(rows)]
         return result.at[jnp.where(own < 0, len(result), own)].set(product, mode="drop")
 
-    return lax.fori_loop(0, tiles.used[0], one_tile, jnp.zeros(out.shape, jnp.float32)).astype(out.dtype)[None]
+    used = (
+        (out.shape[0] // inputs.shape[1] if targets is None else len(targets)) if tiles.used is None else tiles.used[0]
+    )
+    return lax.fori_loop(0, used, one_tile, jnp.zeros(out.shape, jnp.float32)).astype(out.dtype)[None]

@@ -13,13 +13,14 @@ from pallas_kernels.terms import Terms
 
 __all__ = ["Norm", "add_normalize", "normalize", "obstacle"]
 
+_MOST_FEATURES = 8192  # A token stays in registers.
 _MOST_PROJECTED = 1024  # Tokens times outputs. Past it, a matmul of its own is quicker.
 
 
 def obstacle(norm: Norm) -> str | None:
     """Why the Hopper kernel cannot take this norm, if it cannot."""
-    if hopper.fold_width(norm.size) is None:
-        return f"the norm kernel cannot fold {norm.size} features into 64 rows of 8, 16, ... or 128"
+    if not hopper.THREADS <= norm.size <= _MOST_FEATURES:
+        return f"the norm kernel takes {hopper.THREADS} to {_MOST_FEATURES} features, not {norm.size}"
     return None
 
 

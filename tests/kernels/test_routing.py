@@ -6,13 +6,14 @@ from pallas_kernels.experts import Groups, Router, route
 ODDS = [1, 8, 2, 2, 4, 3, 1e-9, 1e-9]  # Softmax: twentieths. Sigmoid: 1/2, 8/9, 2/3, 2/3, 4/5, 3/4.
 
 
-def routed(router, logits, backend, *, bias=None, live=None):
+def routed(router, logits, backend, *, bias=None, live=None, used=None):
     """`[tokens, experts]`: the weight with which each token meets each expert, read back from the tiles."""
     tokens = len(logits)
     live = np.ones(tokens, bool) if live is None else live
-    routes = route(logits.astype(np.float32), bias, live, router=router, used=tokens, backend=backend)
+    routes = route(logits.astype(np.float32), bias, live, router=router, used=used or tokens, backend=backend)
     weights, shares, groups = np.zeros(logits.shape), np.asarray(routes.shares), np.asarray(routes.tiles.groups)
-    for tile, targets in enumerate(np.asarray(routes.targets)[: routes.tiles.used[0]]):
+    tiles = None if routes.tiles.used is None else routes.tiles.used[0]
+    for tile, targets in enumerate(np.asarray(routes.targets)[:tiles]):
         for row in np.flatnonzero(targets >= 0):
             choice, token = divmod(targets[row], tokens)
             assert token == (row if routes.sources is None else routes.sources[tile, row])
@@ -32,10 +33,15 @@ def routed(router, logits, backend, *, bias=None, live=None):
         (Router(2, sigmoid=True, groups=Groups(4, 1, 2)), None, {4: 16 / 31, 5: 15 / 31}),
     ],
 )
-def test_choices_and_weights(router, favoured, expected, backend):
+@pytest.mark.parametrize("used", [1, 8])
+def test_choices_and_weights(router, favoured, expected, used, backend):
     bias = None if favoured is None else np.eye(8, dtype=np.float32)[favoured]
-    weights = routed(router, np.log([ODDS] * 8), backend, bias=bias)
-    np.testing.assert_allclose(weights, [[expected.get(expert, 0) for expert in range(8)]] * 8, rtol=1e-5)
+    weights = routed(router, np.log([ODDS] * 8), backend, bias=bias, live=np.arange(8) < used, used=used)
+    np.testing.assert_allclose(weights[:used], [[expected.get(expert, 0) for expert in range(8)]] * used, rtol=1e-5)
+
+
+def test_a_lone_token_that_is_padding_meets_no_expert(backend):
+    assert not routed(Router(2), np.full((8, 8), np.nan), backend, live=np.zeros(8, bool), used=1).any()
 
 
 @pytest.mark.parametrize(("tokens", "experts"), [(8, 32), (32, 128), (300, 32)])

@@ -73,7 +73,13 @@ class Profile:
         schedules = {name_of(key): read_schedule(executor.programs[key].as_text() or "") for key in set(keys)}
         trace = max(self._folder.glob("plugins/profile/*/*.xplane.pb"), key=lambda path: path.stat().st_mtime)
         match = attribute.by_order if executor.device.platform == "gpu" else attribute.by_name
-        events = match(attribute.read_events(trace), list(map(name_of, keys)), schedules)
+        if not (traced := attribute.read_events(trace)) and steps:
+            warnings.warn(
+                "the trace holds none of the device's work, so the report is empty; on a GPU the profiler needs "
+                "CUPTI, some free memory, and no other profiler",
+                stacklevel=3,
+            )
+        events = match(traced, list(map(name_of, keys)), schedules)
         only_decode = all(phase_of(each) == "decode" for each in steps)
         experts = counted["experts_touched"] / max(counted["expert_layers"], 1) if only_decode else 0
         return {
