@@ -7,6 +7,9 @@ decode_attention:
   # A second block on each multiprocessor hides the start of the first one's next item.
   - {up_to: {window: 256, dims: 128}, keys: 128, blocks: 2}
   - {up_to: {window: 256, dims: 256}, keys: 64, blocks: 2}
+  - {up_to: {dims: 256, items: 32}, keys: 128, blocks: 1}
+  # Steps of 64 KB come nearest to the memory's bandwidth.
+  - {up_to: {dims: 128}, keys: 256, blocks: 1}
   - {up_to: {dims: 256}, keys: 128, blocks: 1}
   - {keys: 64, blocks: 1}
 
@@ -17,10 +20,11 @@ prefill_attention:
   - {up_to: {dims: 256}, keys: 128, warpgroups: 2}
   - {keys: 64, warpgroups: 2}
 
-# Counts are the most that help.
+# Counts are the most that help. `ahead` is the blocks of inputs in flight: more of them only delay the first.
 expert_matmul:
-  - {up_to: {width: 16}, warpgroups: 3, depth: 5, splits: 2}
-  - {warpgroups: 3, depth: 4, splits: 2}
+  - {up_to: {width: 32}, warpgroups: 3, depth: 5, ahead: 15, splits: 2}
+  - {warpgroups: 3, depth: 4, ahead: 32, splits: 2}
 
 dense_matmul:
-  - {blocks: 3, depth: 4, splits: 4}
+  - {up_to: {outputs: 32768}, blocks: 3, depth: 4, ahead: 12, splits: 4}
+  - {blocks: 2, depth: 4, ahead: 12, splits: 4}

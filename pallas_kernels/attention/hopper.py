@@ -154,6 +154,10 @@ def attend(
             count = jnp.minimum(item.count - skipped, tokens_per_warpgroup)
             head = item.head * group + member
             row = jnp.where(token < count, (item.first + skipped + token) * heads + head, -1)
+            peak, total = (plgpu.layout_cast(jnp.full(MMA_ROWS, x, jnp.float32), hopper.PER_ROW) for x in (_LOWEST, 0))
+            if sinks is not None:
+                counted = (item.split == 0).astype(jnp.float32)  # One split alone has the sink.
+                peak, total = load_rows(gmem["sinks"], head, backend) * LOG2_E, total + counted
             own_queries = smem["queries"].at[warpgroup]
             own_queries[...] = load_rows(gmem["queries"], jnp.maximum(row, 0), backend)
             plgpu.commit_smem()
@@ -171,10 +175,6 @@ def attend(
                 stages.release(slot)
                 return state
 
-            peak, total = (plgpu.layout_cast(jnp.full(MMA_ROWS, x, jnp.float32), hopper.PER_ROW) for x in (_LOWEST, 0))
-            if sinks is not None:
-                counted = (item.split == 0).astype(jnp.float32)  # One split alone has the sink.
-                peak, total = load_rows(gmem["sinks"], head, backend) * LOG2_E, total + counted
             mixed = plgpu.layout_cast(jnp.zeros((MMA_ROWS, value_dim), jnp.float32), hopper.FRAGMENT)
             mixed, peak, total = lax.fori_loop(0, item.steps, step, _Softmax(mixed, peak, total))
             mixed *= along_rows(1 / jnp.maximum(total, 1e-30), mixed)
