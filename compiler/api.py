@@ -4,12 +4,11 @@ import os
 from pathlib import Path
 from typing import Unpack
 
-import jax
-
+from compiler.devices import Devices, bytes_per_device, default_device
 from compiler.environment import configure_jax, enable_compile_cache
 from compiler.errors import CapabilityError, CheckpointError
-from compiler.lower.options import Requested, default_device, free_bytes, resolve_options
-from compiler.lower.program import Program, size_in_bytes
+from compiler.lower.options import Requested, resolve_options
+from compiler.lower.program import Program
 from compiler.runtime import model
 from compiler.runtime.vocabulary import load_vocabulary
 from compiler.tools.explain import Explanation
@@ -48,10 +47,10 @@ def explain(
 
 
 def lower(spec: Name, **options: Unpack[Requested]) -> Program:
-    """The program for a spec. It needs no weights, and with `kernels="pallas"` no GPU."""
+    """The program for a spec. It needs no weights, and none of the devices that `kernels` and `mesh` ask for."""
     resolved, _ = resolve(spec, "random")
-    device = default_device()
-    return Program(resolved, resolve_options(resolved, device, **options), device, formats={})
+    settled = resolve_options(resolved, default_device(), **options)
+    return Program(resolved, settled, Devices.find(settled.mesh), formats={})
 
 
 def compile(spec: Name = None, weights: Name = None, **options: Unpack[Requested]) -> Model:
@@ -70,22 +69,23 @@ def compile(spec: Name = None, weights: Name = None, **options: Unpack[Requested
             f'kernels="pallas" needs a Hopper GPU (H100, H200), but the device is {device.device_kind}; '
             'use kernels="auto", or install the cuda extra if this machine has one'
         )
+    devices = Devices.find(settled.mesh)
+    devices.require()
     if device.platform == "gpu":
         enable_compile_cache()
     vocabulary, binding = load_vocabulary(files), bind(resolved, files) if files else None
-    program = Program(resolved, settled, device, binding.formats if binding else {})
-    _check_memory(program, device)
+    program = Program(resolved, settled, devices, binding.formats if binding else {})
+    _check_memory(program, devices)
     recipes = program.graph.weights()
-    arrays = (
-        load_weights(recipes, binding, settled.dtype) if binding else random_weights(recipes, resolved, settled.dtype)
-    )
-    return Model(program, arrays, vocabulary, device)
+    if binding:
+        return Model(program, load_weights(recipes, binding, settled.dtype, devices), vocabulary)
+    return Model(program, random_weights(recipes, resolved, settled.dtype, devices), vocabulary)
 
 
-def _check_memory(program: Program, device: jax.Device) -> None:
-    weights, kv, free = size_in_bytes(program.abstract_weights), size_in_bytes(program.abstract_kv), free_bytes(device)
-    if weights + kv > free:
+def _check_memory(program: Program, devices: Devices) -> None:
+    weights, kv = map(bytes_per_device, (program.abstract_weights, program.abstract_kv))
+    if weights + kv > (free := devices.free_bytes()):
         raise CapabilityError(
-            f"{program.spec.name} needs {weights / 1e9:.1f} GB of weights and {kv / 1e9:.1f} GB of KV, but "
-            f"{device.device_kind} has {free / 1e9:.1f} GB; lower kv_pages or max_sequences, or free memory"
+            f"{program.spec.name} needs {weights / 1e9:.1f} GB of weights and {kv / 1e9:.1f} GB of KV on a device, but "
+            f"{devices.first.device_kind} has {free / 1e9:.1f} GB; lower kv_pages or max_sequences, or free memory"
         )

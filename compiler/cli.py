@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import time
 import warnings
@@ -48,6 +49,7 @@ KvDtype = Annotated[str | None, _compiling("One of those, or float8_e4m3fn.")]
 Context = Annotated[int | None, _compiling("The most tokens in a sequence.")]
 KvPages = Annotated[int | None, _compiling("The size of the KV pool.")]
 Kernels = Annotated[str, _compiling("auto, pallas or xla.")]
+Mesh = Annotated[str | None, _compiling("Run on several devices, as in tensor=2,expert=4.")]
 
 
 @app.command()
@@ -71,6 +73,7 @@ def generate(
     context: Context = None,
     kv_pages: KvPages = None,
     kernels: Kernels = "auto",
+    mesh: Mesh = None,
 ) -> None:
     """Continue prompts. One is streamed; several run as a batch, and print a JSON line each."""
     texts = prompts or [sys.stdin.read().removeprefix("\ufeff")]
@@ -107,6 +110,7 @@ def chat(
     context: Context = None,
     kv_pages: KvPages = None,
     kernels: Kernels = "auto",
+    mesh: Mesh = None,
 ) -> None:
     """Talk to a model through its own chat template. Its reasoning goes to standard error."""
     arguments = dict(map(_parse_assignment, template_arg or ()))
@@ -157,6 +161,7 @@ def bench(
     context: Context = None,
     kv_pages: KvPages = None,
     kernels: Kernels = "auto",
+    mesh: Mesh = None,
 ) -> None:
     """Time generation end to end, with the prefix cache off, against the device's measured limits."""
     from rich.console import Console
@@ -189,6 +194,7 @@ def explain(
     context: Context = None,
     kv_pages: KvPages = None,
     kernels: Kernels = "auto",
+    mesh: Mesh = None,
 ) -> None:
     """Show a spec's graph, kernels, memory and least times, without weights or a GPU."""
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -215,6 +221,7 @@ def profile(
     context: Context = None,
     kv_pages: KvPages = None,
     kernels: Kernels = "auto",
+    mesh: Mesh = None,
 ) -> None:
     """Trace a run, and report where its time went by spec path. A bare spec gets random weights."""
     from compiler.tools.bench import Work
@@ -222,7 +229,7 @@ def profile(
 
     asked = Work.parse(work) if work else None
     weights = weights or (None if resolve(spec, None)[1] else "random")
-    model = compiler.compile(spec, weights, **_options(command.params | {"prefix_cache": False}))
+    model, _ = _load(command.params | {"weights": weights, "prefix_cache": False})
     half = max(1, model.program.cache_plan.longest // 2)
     chosen = asked or Work(1, min(1024, half), min(33, half))
     chosen.check(model.program)
@@ -254,13 +261,19 @@ def main() -> None:
 
 def _load(given: dict[str, Any]) -> "tuple[compiler.Model, compiler.Sampling]":
     sampling = compiler.Sampling(**{name: given[name] for name in compiler.Sampling.__annotations__ if name in given})
-    return compiler.compile(given["spec"], given["weights"], **_options(given)), sampling
+    options = _options(given)
+    if options["mesh"]:
+        from compiler.environment import join_processes
+
+        join_processes()
+    return compiler.compile(given["spec"], given["weights"], **options), sampling
 
 
 def _options(given: dict[str, Any]) -> dict[str, Any]:
     from compiler.lower.options import Requested
 
-    return {name: given[name] for name in Requested.__annotations__ if name in given}
+    options = {name: given[name] for name in Requested.__annotations__ if name in given}
+    return options | {"mesh": None if options["mesh"] is None else _parse_mesh(options["mesh"])}
 
 
 def _show(pieces: "Iterator[compiler.Piece]") -> str:
@@ -281,6 +294,14 @@ def _typed_lines() -> "Iterator[str]":
             return
         if line.strip():
             yield line
+
+
+def _parse_mesh(text: str) -> dict[str, int]:
+    entries = [entry.partition("=") for entry in re.findall(r"[^,\s]+", re.sub(r"\s*=\s*", "=", text))]
+    sizes = {axis: int(size) for axis, _, size in entries if size.isdecimal()}
+    if not 0 < len(sizes) == len(entries):
+        raise compiler.CapabilityError(f"--mesh gives each axis one size, as in tensor=2,expert=4, not {text!r}")
+    return sizes
 
 
 def _parse_ids(text: str) -> list[int]:

@@ -6,6 +6,7 @@ import pytest
 
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # The CUDA plugin is installed only to compile with.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")  # For meshes.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test processes, and torch, share the GPU.
 
 

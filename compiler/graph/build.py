@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from compiler.graph import ir
 from compiler.graph.ir import BLOCK_INPUT, Graph, Node, Precision, Source, Weight
+from compiler.graph.mesh import MeshShape
 from compiler.spec import ops, tree
 from compiler.spec.parameters import parameter_shapes
 from pallas_kernels.attention import Scores
@@ -12,7 +13,7 @@ from pallas_kernels.matmul import Activation
 from pallas_kernels.norm import Norm
 
 
-def build_graph(spec: tree.Spec, formats: Mapping[str, ops.Format]) -> Graph:
+def build_graph(spec: tree.Spec, formats: Mapping[str, ops.Format], mesh: MeshShape) -> Graph:
     """`formats` overrides, by spec path, how experts are stored."""
     shapes = parameter_shapes(spec)
     layers = ((f"layers.{index}", layer) for index, layer in enumerate(spec.layers))
@@ -21,7 +22,7 @@ def build_graph(spec: tree.Spec, formats: Mapping[str, ops.Format]) -> Graph:
         builder = _BlockBuilder(spec, shapes, formats, path)
         builder.steps(steps, BLOCK_INPUT)
         blocks.append((path, tuple(builder.nodes.values())))
-    return Graph(tuple(blocks))
+    return Graph(tuple(blocks), mesh)
 
 
 class _BlockBuilder:

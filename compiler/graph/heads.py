@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from compiler.graph import ir
 from compiler.graph.ir import Block, Node
-from compiler.graph.rewrite import producers, splice
+from compiler.graph.rewrite import chain_to, producers, splice
 from pallas_kernels import heads
 
 
@@ -14,7 +14,7 @@ def fuse_rotation_and_store(block: Block) -> Block:
         if not isinstance(attend.op, ir.Attend):
             continue
         last, store = producers(block, attend)
-        queries, keys, values = (_chain(block, node) for node in (last, *producers(block, store)))
+        queries, keys, values = (chain_to(block, node) for node in (last, *producers(block, store)))
         if op := _fused_op(attend.op.cache, queries, keys, values):
             norms = zip(("query_gain", "key_gain"), (*queries[1:-1], *keys[1:-1]), strict=False)
             gains = tuple((role, dict(norm.weights)["weight"]) for role, norm in norms)
@@ -22,11 +22,6 @@ def fuse_rotation_and_store(block: Block) -> Block:
             old = [*queries, *keys, *values, store, attend]
             block = splice(block, old, [fused, replace(attend, inputs=(fused.name,))])
     return block
-
-
-def _chain(block: Block, node: Node) -> list[Node]:
-    """The nodes that lead from a projection, or a slice of one, up to `node`."""
-    return [node] if isinstance(node.op, ir.Slice | ir.Linear) else [*_chain(block, producers(block, node)[0]), node]
 
 
 def _fused_op(cache: ir.Cache, queries: list[Node], keys: list[Node], values: list[Node]) -> ir.RotateAndStore | None:

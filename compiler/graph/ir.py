@@ -3,11 +3,12 @@
 Nothing in a block says which layer it is, so equal layers are equal blocks, and are rewritten and traced once.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal
 
+from compiler.graph.mesh import AXES, Axis, Cut, MeshShape
 from compiler.spec.ops import Rope
 from pallas_kernels.attention import Scores
 from pallas_kernels.experts import Router
@@ -27,6 +28,18 @@ class Source:
     path: str | None
     """None stands for zeros, which fill the place of an absent bias."""
     shape: tuple[int, ...]
+    """Of the part that one device holds."""
+    cuts: tuple[Cut, ...] = ()
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        wholes = {cut.dimension: cut.whole for cut in self.cuts}
+        return tuple(wholes.get(dimension, size) for dimension, size in enumerate(self.shape))
+
+    def starts(self, position: Mapping[Axis, int]) -> list[int]:
+        """Where the part begins in each dimension, for the device at this position in the mesh."""
+        parts = {cut.dimension: position[cut.axis] // cut.copies for cut in self.cuts}
+        return [parts.get(dimension, 0) * size for dimension, size in enumerate(self.shape)]
 
 
 @dataclass(frozen=True)
@@ -45,16 +58,23 @@ class Weight:
         def absolute(path: str | None) -> str | None:
             return path and (path[1:] if path.startswith("/") else f"{block}.{path}")
 
-        return replace(self, sources=tuple(Source(absolute(source.path), source.shape) for source in self.sources))
+        return replace(self, sources=tuple(replace(source, path=absolute(source.path)) for source in self.sources))
 
     @property
     def name(self) -> str:
         return "+".join(source.path or "0" for source in self.sources)
 
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        """Those of the mesh along which devices hold different arrays."""
+        return tuple(axis for axis in AXES if any(cut.axis == axis for each in self.sources for cut in each.cuts))
+
 
 @dataclass(frozen=True)
 class Embed:
     by: Literal["token", "position"]
+    divided: bool = False
+    """Each device has some of the rows, and gives zeros for the others."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +104,13 @@ class Slice:
 
 @dataclass(frozen=True)
 class Normalize:
+    norm: Norm
+
+
+@dataclass(frozen=True)
+class NormalizeAcross:
+    """Normalises features that are divided along `tensor` as one."""
+
     norm: Norm
 
 
@@ -160,6 +187,8 @@ class Route:
     """Turns logits into tiles of tokens for each expert, and their weights."""
 
     router: Router
+    own: int | None = None
+    """How many of the experts each device has, if not all. It drops the routes to the others."""
 
 
 @dataclass(frozen=True)
@@ -172,9 +201,21 @@ class KeepSampled:
     """Drops the tokens whose logits nobody asked for."""
 
 
+@dataclass(frozen=True)
+class AllReduce:
+    """Adds up the values of the devices along some axes."""
+
+    axes: tuple[Axis, ...]
+
+
+@dataclass(frozen=True)
+class AllGather:
+    """Joins the features of the devices along `tensor`, without their padding."""
+
+
 type Op = (
     Embed | Add | Scale | SoftCap | Clamp | Slice | Normalize | AddNormalize | Bundle | Pick | Linear | Activate
-    | Rotate | Store | RotateAndStore | Attend | Route | Experts | KeepSampled
+    | Rotate | Store | RotateAndStore | Attend | Route | Experts | KeepSampled | NormalizeAcross | AllReduce | AllGather
 )  # fmt: skip
 
 
@@ -224,6 +265,7 @@ type Block = tuple[Node, ...]
 class Graph:
     blocks: tuple[tuple[str, Block], ...]
     """By spec path: `input`, `layers.0` and so on, then `output`. Each takes the result of the one before."""
+    mesh: MeshShape
 
     def nodes(self) -> Iterator[tuple[str, Node]]:
         """Every node, with its full spec path."""
@@ -235,7 +277,7 @@ class Graph:
 
     def map_blocks(self, rewrite: Callable[[Block], Block]) -> "Graph":
         once = cache(rewrite)
-        return Graph(tuple((path, once(block)) for path, block in self.blocks))
+        return replace(self, blocks=tuple((path, once(block)) for path, block in self.blocks))
 
     def __str__(self) -> str:
         paths: dict[Block, list[str]] = {}

@@ -1,6 +1,7 @@
 """The compiler's passes, in order. Each matches a pattern in the graph, so every spec that has the pattern gains."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from compiler.graph import ir
 from compiler.graph.heads import fuse_rotation_and_store
@@ -8,6 +9,7 @@ from compiler.graph.ir import BLOCK_INPUT, Block, Graph, Node
 from compiler.graph.matmuls import fuse_activations, merge_projections
 from compiler.graph.residuals import fuse_sums_and_norms, move_sums_to_their_norms
 from compiler.graph.rewrite import redirect
+from compiler.graph.shard import shard
 
 
 def keep_sampled_rows(graph: Graph) -> Graph:
@@ -18,7 +20,7 @@ def keep_sampled_rows(graph: Graph) -> Graph:
     cut, source = (head, block[head].inputs[0]) if needs_all else (0, BLOCK_INPUT)
     hidden = dict(block[head].weights)["weight"].sources[0].shape[1]
     keep = Node(f"{block[head].owner}/sampled", ir.KeepSampled(), (source,), hidden, "float32")
-    return Graph((*body, (path, (*block[:cut], keep, *redirect(block[cut:], source, keep.name)))))
+    return replace(graph, blocks=(*body, (path, (*block[:cut], keep, *redirect(block[cut:], source, keep.name)))))
 
 
 def _in_each_block(rewrite: Callable[[Block], Block]) -> Callable[[Graph], Graph]:
@@ -26,6 +28,7 @@ def _in_each_block(rewrite: Callable[[Block], Block]) -> Callable[[Graph], Graph
 
 
 PASSES: dict[str, Callable[[Graph], Graph]] = {
+    "shard": shard,
     "fuse_activations": _in_each_block(fuse_activations),
     "merge_projections": _in_each_block(merge_projections),
     "fuse_rotation_and_store": _in_each_block(fuse_rotation_and_store),

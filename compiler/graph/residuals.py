@@ -19,7 +19,7 @@ def move_sums_to_their_norms(graph: Graph) -> Graph:
             picks = [Node(f"{norm.owner}/term{i}", ir.Pick(i), (BLOCK_INPUT,), last.width, "float32") for i in (0, 1)]
             total = replace(last, name=f"{norm.owner}/input", inputs=tuple(pick.name for pick in picks))
             blocks[index] = (*picks, total, *redirect(blocks[index], BLOCK_INPUT, total.name))
-    return Graph(tuple(zip(paths, blocks, strict=True)))
+    return replace(graph, blocks=tuple(zip(paths, blocks, strict=True)))
 
 
 def fuse_sums_and_norms(block: Block) -> Block:

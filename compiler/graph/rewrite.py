@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from compiler.graph.ir import Block, Node
+from compiler.graph.ir import Block, Linear, Node, Slice
 
 
 def producers(block: Block, node: Node) -> list[Node]:
@@ -14,6 +14,11 @@ def producers(block: Block, node: Node) -> list[Node]:
 
 def consumers(block: Block, name: str) -> list[Node]:
     return [each for each in block if name in each.inputs]
+
+
+def chain_to(block: Block, node: Node) -> list[Node]:
+    """The nodes that lead from a projection, or a slice of one, up to `node`."""
+    return [node] if isinstance(node.op, Slice | Linear) else [*chain_to(block, producers(block, node)[0]), node]
 
 
 def redirect(block: Block, old: str, new: str) -> Block:

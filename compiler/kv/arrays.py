@@ -1,11 +1,14 @@
 """The cache's device arrays, which every step takes and gives back."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
 
+from compiler.devices import EVERYWHERE, Devices
 from compiler.graph.ir import Cache
 from compiler.kv.plan import CachePlan
 
@@ -17,12 +20,17 @@ class KV(NamedTuple):
     """`[groups * sequences, context / page]`. They live on the device, so a step uploads only their new entries."""
 
 
-def empty_kv(caches: Mapping[str, Cache], plan: CachePlan, dtype: jnp.dtype) -> KV:
+_BY_HEAD: Any = PartitionSpec(None, None, "tensor")
+KV_SPECS = KV(_BY_HEAD, EVERYWHERE)
+
+
+def abstract_kv(caches: Mapping[str, Cache], plan: CachePlan, dtype: DTypeLike, devices: Devices) -> KV:
     def arrays(cache: Cache) -> tuple[jax.Array, jax.Array]:
         shape = plan.pages[plan.group_of(cache.window)], plan.page_size, cache.heads
-        return jnp.zeros((*shape, cache.key_dim), dtype), jnp.zeros((*shape, cache.value_dim), dtype)
+        keys, values = (devices.shaped((*shape, dim), dtype, _BY_HEAD) for dim in (cache.key_dim, cache.value_dim))
+        return keys, values
 
-    tables = jnp.zeros((len(plan.pages) * plan.sequences, plan.table_width), jnp.int32)
+    tables = devices.shaped((len(plan.pages) * plan.sequences, plan.table_width), jnp.int32)
     return KV({path: arrays(cache) for path, cache in caches.items()}, tables)
 
 

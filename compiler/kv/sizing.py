@@ -63,7 +63,9 @@ def plan_cache(
         wanted = min(_MOST_PAGES, (sequences + checkpoints) * pages_for(context, page_size))
         kv_pages = min(wanted, left // max(page_bytes[0], 1))
         if budget.size <= 0:
-            raise CapabilityError("the weights leave no room on the device; free its memory, or use a larger one")
+            raise CapabilityError(
+                "the weights leave no room on the device; free its memory, or use a larger one or a mesh"
+            )
         if kv_pages < 1:
             raise CapabilityError(
                 f"the KV cache needs {(fixed + page_bytes[0]) / 1e9:.2f} GB for {sequences} sequences, but "

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from compiler.graph import ir
 from compiler.graph.ir import BLOCK_INPUT, Block, Graph
@@ -61,7 +62,8 @@ def run_graph(
         results.append(x)
         touched += counts
     hidden = [_unbundled(result)[:used] for result in results[:-1]] if batch.bucket.every_logit else []
-    return Outcome(x, KV(pages, tables), hidden, functools.reduce(jnp.add, touched, jnp.int32(0)).astype(jnp.int32))
+    experts = functools.reduce(jnp.add, touched, jnp.int32(0)).astype(jnp.int32)
+    return Outcome(x, KV(pages, tables), hidden, lax.psum(experts, "expert") if graph.mesh.expert > 1 else experts)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -6,13 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from compiler.graph import ir
 from compiler.graph.ir import Node
 from compiler.kv.batch import Addresses
 from compiler.kv.plan import CachePlan
 from pallas_kernels.attention import paged_attention
-from pallas_kernels.experts import route, routed_experts
+from pallas_kernels.experts import OwnExperts, route, routed_experts
 from pallas_kernels.heads import Angles, HeadNorms, rotate, rotate_and_store
 from pallas_kernels.kv_write import write_slots
 from pallas_kernels.matmul import Matrices
@@ -53,6 +54,10 @@ def run_node(node: Node, inputs: list[Any], weights: dict[str, jax.Array], pages
     """Most values are arrays `[tokens, width]`, or `Terms` of one. A node that stores keys updates `pages`."""
     x, at, backend = inputs[0] if inputs else step.tokens, step.addresses, node.backend
     match node.op:
+        case ir.Embed(divided=True):
+            table = weights["weight"]
+            rows = step.tokens - lax.axis_index("tensor") * len(table)
+            return table.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
         case ir.Embed(by):
             return weights["weight"][step.tokens if by == "token" else at.positions]
         case ir.Add():
@@ -72,7 +77,13 @@ def run_node(node: Node, inputs: list[Any], weights: dict[str, jax.Array], pages
         case ir.Pick(index):
             return x[index]
         case ir.Normalize(norm):
-            return normalize(norm, x, **weights)
+            return normalize(norm, x, **weights, across=None)
+        case ir.NormalizeAcross(norm):
+            return normalize(norm, x, **weights, across="tensor")
+        case ir.AllReduce(axes):
+            return lax.psum(x.astype(step.dtype_of(node)), axes)
+        case ir.AllGather():
+            return lax.all_gather(x, "tensor", axis=1, tiled=True)[:, : node.width]
         case ir.AddNormalize(norm):
             terms = inputs[1] if isinstance(inputs[1], Terms) else Terms(inputs[1][None])
             matrix = weights.get("projection_weight")
@@ -105,8 +116,9 @@ def run_node(node: Node, inputs: list[Any], weights: dict[str, jax.Array], pages
                 x.reshape(len(x), heads, -1), *keyed, scores=scores, decode=step.decode, backend=backend
             )
             return mixed.reshape(len(x), -1)
-        case ir.Route(router):
-            return route(x, weights.get("selection_bias"), at.live, router=router, used=step.used, backend=backend)
+        case ir.Route(router, count):
+            own = OwnExperts(lax.axis_index("expert")[None] * count, count) if count else None
+            return route(x, weights.get("selection_bias"), at.live, own, router=router, used=step.used, backend=backend)
         case ir.Experts(activation):
             up, down = (Matrices(weights[f"{part}_weight"], weights.get(f"{part}_bias")) for part in ("up", "down"))
             return routed_experts(x.astype(step.dtype), inputs[1], up, down, activation=activation, backend=backend)

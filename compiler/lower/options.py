@@ -1,8 +1,7 @@
 """The options of `compile` and `lower`: their checks, and the defaults that fit a device."""
 
 import numbers
-import os
-import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, TypedDict, Unpack
 
@@ -10,7 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from compiler.devices import Devices
 from compiler.errors import CapabilityError
+from compiler.graph.mesh import AXES, MeshShape
 from compiler.kv.sizing import Budget
 from compiler.spec.tree import Spec
 
@@ -31,6 +32,7 @@ class Requested(TypedDict, total=False):
     kv_pages: int | None
     prefix_cache: bool
     kernels: Kernels
+    mesh: Mapping[str, int] | None
 
 
 @dataclass(frozen=True)
@@ -44,12 +46,11 @@ class Options:
     kv_pages: int | None
     prefix_cache: bool
     kernels: Kernels
+    mesh: MeshShape | None
 
 
 def resolve_options(spec: Spec, device: jax.Device, **given: Unpack[Requested]) -> Options:
-    if dict(given).get("mesh") is not None:
-        raise CapabilityError("mesh is not supported: a model runs on one device; leave the option out")
-    if unknown := given.keys() - Requested.__optional_keys__ - {"mesh"}:
+    if unknown := given.keys() - Requested.__optional_keys__:
         raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(Requested.__annotations__)}")
     kernels, prefix_cache = given.get("kernels", "auto"), given.get("prefix_cache", True)
     if kernels not in ("auto", "pallas", "xla"):
@@ -60,11 +61,7 @@ def resolve_options(spec: Spec, device: jax.Device, **given: Unpack[Requested]) 
 
     def count(name: str, default: int) -> int:
         value = given.get(name)
-        if value is None:
-            return default
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 0 < int(value) < 2**31:
-            raise CapabilityError(f"{name}={value!r} must be a positive integer below 2**31")
-        return int(value)
+        return default if value is None else _count(name, value)
 
     dtype = _dtype("dtype", given.get("dtype") or ("bfloat16" if for_gpu else "float32"), _DTYPES)
     context = count("context", spec.context)
@@ -82,28 +79,34 @@ def resolve_options(spec: Spec, device: jax.Device, **given: Unpack[Requested]) 
         kv_pages=count("kv_pages", 0) or None,
         prefix_cache=prefix_cache,
         kernels=kernels,
+        mesh=_mesh(given.get("mesh")),
     )
 
 
-def default_device() -> jax.Device:
-    chosen = jax.config.jax_default_device
-    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
-
-
-def free_bytes(device: jax.Device) -> int:
-    """For a CPU this is all of the machine's memory."""
-    if stats := device.memory_stats():
-        return stats["bytes_limit"] - stats["bytes_in_use"]
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else sys.maxsize
-
-
-def cache_budget(device: jax.Device, kernels: Kernels, reserved: int) -> Budget:
-    """What the KV cache may take by default, once `reserved` more bytes are in use."""
-    if device.platform != "cpu":
-        return Budget(int(0.95 * (free_bytes(device) - reserved)))
+def cache_budget(devices: Devices, kernels: Kernels, reserved: int) -> Budget:
+    """What the KV cache may take of each device by default, once `reserved` more bytes are in use."""
+    if devices.first.platform != "cpu":
+        return Budget(int(0.95 * (devices.free_bytes() - reserved)))
     if kernels == "pallas":  # The program is meant for a GPU that is not here.
         return Budget(max(int(0.95 * (_H100_BYTES - reserved)), _CPU_POOL_BYTES), rings_included=False)
-    return Budget(min(_CPU_POOL_BYTES, free_bytes(device) // 8), rings_included=False)
+    share = _CPU_POOL_BYTES // (devices.mesh.size if devices.mesh else 1)
+    return Budget(min(share, devices.free_bytes() // 8), rings_included=False)
+
+
+def _count(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 0 < int(value) < 2**31:
+        raise CapabilityError(f"{name}={value!r} must be a positive integer below 2**31")
+    return int(value)
+
+
+def _mesh(sizes: object) -> MeshShape | None:
+    if sizes is None or sizes == {}:
+        return None
+    if not isinstance(sizes, Mapping):
+        raise CapabilityError(f'mesh={sizes!r} must give the size of each axis, as in {{"tensor": 2, "expert": 4}}')
+    if unknown := [axis for axis in sizes if axis not in AXES]:
+        raise CapabilityError(f"mesh has the unknown axis {unknown[0]!r}; the axes are 'tensor' and 'expert'")
+    return MeshShape(**{axis: _count(f"mesh: {axis}", size) for axis, size in sizes.items()})
 
 
 def _dtype(name: str, value: DTypeLike, allowed: tuple[str, ...]) -> jnp.dtype:

@@ -1,15 +1,17 @@
 """The compiled form of a spec: a graph, the shapes of its state, and one pure step function."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 
+from compiler.devices import EVERYWHERE, Devices, bytes_per_device
 from compiler.graph import ir
 from compiler.graph.build import build_graph
+from compiler.graph.mesh import MeshShape
 from compiler.graph.passes import PASSES
-from compiler.kv.arrays import KV, empty_kv
+from compiler.kv.arrays import KV, KV_SPECS, abstract_kv
 from compiler.kv.batch import Batch
 from compiler.kv.manual import manual_batch
 from compiler.kv.sizing import plan_cache
@@ -18,7 +20,7 @@ from compiler.lower.emit import Outcome, run_graph
 from compiler.lower.options import Options, cache_budget
 from compiler.spec.ops import Format
 from compiler.spec.tree import Spec
-from compiler.weights.recipes import abstract_weight
+from compiler.weights.recipes import abstract_weight, spec_of
 from pallas_kernels.hopper import Backend, is_hopper
 
 type Weights = dict[str, jax.Array]
@@ -31,28 +33,27 @@ class Program:
         self,
         spec: Spec,
         options: Options,
-        device: jax.Device,
+        devices: Devices,
         formats: Mapping[str, Format],
         backend: Backend | None = None,
     ) -> None:
-        self.spec, self.options = spec, options
-        graph = build_graph(spec, formats)
+        self.spec, self.options, self._devices, device = spec, options, devices, devices.first
+        graph = build_graph(spec, formats, options.mesh or MeshShape())
         for rewrite in PASSES.values():
             graph = rewrite(graph)
         wants_kernels = options.kernels == "pallas" or (options.kernels == "auto" and is_hopper(device))
         self.graph = choose_kernels(graph, options, backend or (Backend.HOPPER if wants_kernels else Backend.XLA))
+        self._weight_specs = {name: spec_of(weight) for name, weight in self.graph.weights().items()}
+        parts = {name: abstract_weight(weight, options.dtype) for name, weight in self.graph.weights().items()}
         self.abstract_weights = {
-            name: abstract_weight(weight, options.dtype) for name, weight in self.graph.weights().items()
+            name: devices.shaped(part.shape, part.dtype, self._weight_specs[name]) for name, part in parts.items()
         }
-        self._caches = {path: node.op.cache for path, node in self.graph.nodes() if isinstance(node.op, ir.Attend)}
+        caches = {path: node.op.cache for path, node in self.graph.nodes() if isinstance(node.op, ir.Attend)}
         as_bytes = options.kv_dtype.itemsize == 1 and device.platform == "cpu" and not wants_kernels  # See page_format.
-        self._page_dtype = jnp.dtype(jnp.uint8) if as_bytes else options.kv_dtype
         self.cache_plan = plan_cache(
-            list(self._caches.values()),
+            list(caches.values()),
             itemsize=options.kv_dtype.itemsize,
-            budget=cache_budget(
-                device, options.kernels, size_in_bytes(self.abstract_weights) + self._workspace_bytes()
-            ),
+            budget=cache_budget(devices, options.kernels, bytes_per_device(parts) + self._workspace_bytes()),
             page_size=options.page_size,
             context=options.context,
             sequences=options.max_sequences,
@@ -60,14 +61,11 @@ class Program:
             kv_pages=options.kv_pages,
             checkpoints=options.prefix_cache,
         )
-
-    @cached_property
-    def abstract_kv(self) -> KV:
-        return jax.eval_shape(self.new_kv)
+        self.abstract_kv = abstract_kv(caches, self.cache_plan, jnp.uint8 if as_bytes else options.kv_dtype, devices)
 
     def new_kv(self) -> KV:
         """An empty cache."""
-        return empty_kv(self._caches, self.cache_plan, self._page_dtype)
+        return self._devices.zeros(self.abstract_kv)
 
     def batch(self, tokens: Sequence[Sequence[int]], starts: Sequence[int] | None = None) -> Batch:
         """One step's input: a list of token ids for each sequence, which already has `starts[i]` tokens cached.
@@ -82,15 +80,14 @@ class Program:
         return outcome.logits, outcome.kv
 
     def _run(self, weights: Weights, kv: KV, batch: Batch) -> Outcome:
-        return run_graph(
-            self.graph,
-            weights,
-            kv,
-            batch,
-            plan=self.cache_plan,
-            dtype=self.options.dtype,
-            spec_context=self.spec.context,
+        run = partial(
+            run_graph, self.graph, plan=self.cache_plan, dtype=self.options.dtype, spec_context=self.spec.context
         )
+        inputs, outputs = (
+            (self._weight_specs, KV_SPECS, EVERYWHERE),
+            Outcome(EVERYWHERE, KV_SPECS, EVERYWHERE, EVERYWHERE),
+        )
+        return self._devices.on_each(run, inputs, outputs)(weights, kv, batch)
 
     def _workspace_bytes(self) -> int:
         """A generous bound on what steps need beside weights and KV: activations, and a few copies of the logits."""
@@ -98,7 +95,3 @@ class Program:
         widest = max(node.width for path, node in self.graph.nodes() if not path.startswith("output."))
         activations = self.options.step_tokens * (6 * widest + 3 * routes * self.spec.hidden)
         return 4 * (activations + 6 * max(self.options.max_sequences, 128) * self.spec.vocab)
-
-
-def size_in_bytes(tree: object) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -41,18 +41,25 @@ class Call:
     unfinished: int = field(init=False)
     progress: int = 0
     """Tokens sampled, or no longer needed."""
+    told: int = 0
+    heard: int = 0
+    """How much news there has been, and how much of it the caller has taken."""
     news: queue.SimpleQueue[News | BaseException] = field(default_factory=queue.SimpleQueue)
     over: threading.Event = field(default_factory=threading.Event)
 
     def __post_init__(self) -> None:
         self.unfinished = len(self.replies)
 
+    def tell(self, news: News | BaseException) -> None:
+        self.told += 1
+        self.news.put(news)
+
 
 class Engine:
-    def __init__(self, program: Program, weights: Weights, device: jax.Device) -> None:
+    def __init__(self, program: Program, weights: Weights) -> None:
         self._program = program
         self.counters: Counter[str] = Counter()
-        self.executor = Executor(program, weights, device, self.counters)
+        self.executor = Executor(program, weights, self.counters)
         self.scheduler = self._new_scheduler()
         self._expert_layers = sum(isinstance(node.op, Route) for _, node in program.graph.nodes())
         self._calls: dict[Sequence, Call] = {}
@@ -68,11 +75,7 @@ class Engine:
         try:
             self._post(lambda: self._accept(call))
             while not (call.over.is_set() and call.news.empty()):
-                try:
-                    news = call.news.get(timeout=_POLL_SECONDS)
-                except queue.Empty:
-                    news = None
-                if isinstance(news, BaseException):
+                if isinstance(news := self._hear(call), BaseException):
                     raise news
                 yield news
         finally:
@@ -107,6 +110,17 @@ class Engine:
             self._post(lambda: self._abort(RuntimeError("the interpreter is shutting down")))
             worker.join()
 
+    def _hear(self, call: Call) -> News | BaseException:
+        try:
+            news = call.news.get(timeout=_POLL_SECONDS)
+        except queue.Empty:
+            return None
+        call.heard += 1
+        return news
+
+    def _is_busy(self) -> bool:
+        return bool(self._calls or self._launched)
+
     def _on_worker(self, task: Callable[[], None]) -> None:
         done: Future[None] = Future()
 
@@ -139,13 +153,14 @@ class Engine:
             with self._handover:
                 if self._worker is not threading.current_thread():  # Ctrl-C cut its start short, and another took over.
                     return
-                if not (self._inbox or self._calls or self._launched):
+                if not (self._inbox or self._is_busy()):
                     self._worker = None
                     return
             try:
                 while self._inbox:
                     self._inbox.popleft()()
-                self._turn()
+                if self._is_busy():
+                    self._turn()
             except BaseException as error:  # Each caller raises it.
                 self._launched, self.scheduler = None, self._new_scheduler()
                 self.executor.discard()
@@ -168,7 +183,7 @@ class Engine:
             jax.block_until_ready(result)
             [sequence], [row] = step.sequences, step.rows
             if not sequence.finished:
-                self._calls[sequence].news.put(result)
+                self._calls[sequence].tell(result)
                 if row.start + len(row.tokens) == len(sequence.tokens):
                     self._finish(sequence)
             return
@@ -187,7 +202,7 @@ class Engine:
         sequence.pending -= 1
         call.progress += 1
         if piece := reply.add(token, logprob, last=len(sequence.tokens) == sequence.limit):
-            call.news.put(piece)
+            call.tell(piece)
         if reply.finish_reason:
             call.progress += sequence.limit - len(sequence.tokens)
             self._finish(sequence)
@@ -211,11 +226,11 @@ class Engine:
             if self._calls.pop(sequence, None):
                 self.scheduler.finish(sequence)
         call.over.set()
-        call.news.put(None)  # Wakes the caller.
+        call.tell(None)  # Wakes the caller.
 
     def _abort(self, error: BaseException) -> None:
         for call in set(self._calls.values()):
-            call.news.put(error)
+            call.tell(error)
             self._end(call)
 
     def _new_scheduler(self) -> Scheduler:

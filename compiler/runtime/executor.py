@@ -4,7 +4,6 @@ from collections import Counter
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from compiler.kv.arrays import KV
@@ -25,19 +24,19 @@ class Executor:
     _kv: KV
     _state: sampler.SamplerState
 
-    def __init__(self, program: Program, weights: Weights, device: jax.Device, counters: Counter[str]) -> None:
-        self._program, self._weights, self.device, self._counters = program, weights, device, counters
-        self._plan = program.cache_plan
+    def __init__(self, program: Program, weights: Weights, counters: Counter[str]) -> None:
+        self._program, self._weights, self._counters = program, weights, counters
+        self._plan, self.devices, platform = program.cache_plan, program._devices, program._devices.first.platform
         self.buckets = Buckets(self._plan.sequences, program.options.step_tokens)
-        self.programs = Programs(program, device)
-        self.needs_rehearsal = device.platform == "gpu"
-        self.burst = BURST if device.platform in BURSTING_PLATFORMS else 1
+        self.programs = Programs(program)
+        self.needs_rehearsal = platform == "gpu"
+        self.burst = BURST if platform in BURSTING_PLATFORMS else 1
         self.log: list[Step | Key] | None = None
         """While a profile is taken: each step, then the programs that it launches."""
         self._settings = np.zeros((self._plan.sequences, sampler.SETTINGS), np.int32)
         self._handovers: dict[int, Handover] = {}
         self._allocate()
-        self._posts = _leave_gaps(device) if device.platform == "gpu" else []
+        self._posts = [_leave_gaps(device) for device in self.devices.local if platform == "gpu"]
 
     def discard(self) -> None:
         """Start the next step from an empty cache: one that failed may have taken the donated arrays with it."""
@@ -123,9 +122,7 @@ class Executor:
     def _allocate(self) -> None:
         handovers = {bucket.rows: self.programs.abstract_handover(bucket.rows) for bucket in self.buckets.sampling}
         shapes = self._program.abstract_kv, self.programs.abstract_state(), handovers
-        zeros = jax.jit(lambda: jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes))
-        with jax.default_device(self.device):
-            self._kv, self._state, self._handovers = zeros()
+        self._kv, self._state, self._handovers = self.devices.zeros(shapes)
 
 
 def _leave_gaps(device: jax.Device) -> list[jax.Array]:

@@ -10,11 +10,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from compiler.devices import bytes_per_device
 from compiler.errors import RequestError
-from compiler.lower.program import Program, Weights, size_in_bytes
+from compiler.lower.program import Program, Weights
 from compiler.progress import progress
 from compiler.runtime.chat import Messages, render_chat
 from compiler.runtime.engine import Call, Engine
+from compiler.runtime.lockstep import LockstepEngine
 from compiler.runtime.programs import Scored
 from compiler.runtime.reply import Reply
 from compiler.runtime.request import Completion, Piece, Sampling
@@ -28,10 +30,10 @@ _COUNTERS = ("steps", "preemptions", "prefix_hits", "cached_tokens", "checkpoint
 
 
 class Model:
-    def __init__(self, program: Program, weights: Weights, vocabulary: Vocabulary, device: jax.Device) -> None:
+    def __init__(self, program: Program, weights: Weights, vocabulary: Vocabulary) -> None:
         self.program, self.weights = program, weights
         self._vocabulary = vocabulary
-        self._engine = Engine(program, weights, device)
+        self._engine = (LockstepEngine if program._devices.spans_processes else Engine)(program, weights)
 
     def generate(self, prompts: Items[Prompt], sampling: Sampling | Items[Sampling] | None = None) -> list[Completion]:
         """Continue each prompt, under one `Sampling` or one for each. A lone prompt counts as a list of one."""
@@ -89,8 +91,8 @@ class Model:
             "pages_cached": memory.pool.idle,
             "rings_in_use": len(self._engine.scheduler.running) if memory.ring_pools else 0,
             "checkpoints": len(memory.prefixes.checkpoints),
-            "kv_bytes": size_in_bytes(self.program.abstract_kv),
-            "weight_bytes": size_in_bytes(self.weights),
+            "kv_bytes": bytes_per_device(self.program.abstract_kv),
+            "weight_bytes": bytes_per_device(self.weights),
             "compilations": len(self._engine.executor.programs),
             "experts_per_layer": counters["experts_touched"] / max(1, counters["expert_layers"]),
         } | {name: counters[name] for name in _COUNTERS}

@@ -69,8 +69,8 @@ def pack(batch: Batch, knobs: np.ndarray) -> np.ndarray:
 
 
 class Programs:
-    def __init__(self, program: Program, device: jax.Device) -> None:
-        self._program, self._device = program, device
+    def __init__(self, program: Program) -> None:
+        self._program, self._devices = program, program._devices
         self._compiled: dict[Key, jax.stages.Compiled] = {}
 
     def __contains__(self, key: Key) -> bool:
@@ -92,20 +92,20 @@ class Programs:
                 job.result()
 
     def _lower(self, key: Key) -> jax.stages.Lowered:
-        with jax.default_device(self._device):
+        with jax.default_device(self._devices.first):
             return self._trace(key).lower()
 
     def _finish(self, key: Key, lowered: jax.stages.Lowered) -> None:
         options = {"gpu": GPU_COMPILER_OPTIONS, "cpu": _CPU_ONE_ROW_OPTIONS if key == _ONE_ROW else None}
-        self._compiled[key] = lowered.compile(options.get(self._device.platform))
+        self._compiled[key] = lowered.compile(options.get(self._devices.first.platform))
 
     def abstract_state(self) -> SamplerState:
         slots = self._program.cache_plan.sequences
-        return SamplerState(_shaped(slots), _shaped(slots, self._program.spec.vocab, dtype=bool))
+        return SamplerState(self._shaped(slots), self._shaped(slots, self._program.spec.vocab, dtype=bool))
 
     def abstract_handover(self, rows: int) -> Handover:
-        logits = _shaped(rows, self._program.spec.vocab, dtype=jnp.float32)
-        return Handover(logits, _shaped(sampler.KNOBS, rows), _shaped())
+        logits = self._shaped(rows, self._program.spec.vocab, dtype=jnp.float32)
+        return Handover(logits, self._shaped(sampler.KNOBS, rows), self._shaped())
 
     def _trace(self, key: Key) -> jax.stages.Traced:
         state = self.abstract_state()
@@ -119,10 +119,10 @@ class Programs:
                 return jitted.trace(self.abstract_handover(rows), state, filters=filters)
             case "map_pages":
                 tables = self._program.abstract_kv.tables
-                return jax.jit(map_pages, donate_argnums=0).trace(tables, _shaped(MAPPINGS_PER_CALL, 3))
+                return jax.jit(map_pages, donate_argnums=0).trace(tables, self._shaped(MAPPINGS_PER_CALL, 3))
             case _:
-                row = _shaped(self._program.spec.vocab, dtype=bool)
-                return jax.jit(mark_seen, donate_argnums=0).trace(state.seen, _shaped(), row)
+                row = self._shaped(self._program.spec.vocab, dtype=bool)
+                return jax.jit(mark_seen, donate_argnums=0).trace(state.seen, self._shaped(), row)
 
     def _trace_step(self, bucket: Bucket) -> jax.stages.Traced:
         program, layout = self._program, self._layout(bucket)
@@ -134,7 +134,11 @@ class Programs:
 
         handover = None if bucket.every_logit else self.abstract_handover(bucket.rows)
         return jax.jit(_named(bucket, step), donate_argnums=(3, 4), keep_unused=True).trace(
-            program.abstract_weights, self.abstract_state().last, pack(*layout), program.abstract_kv, handover
+            program.abstract_weights,
+            self.abstract_state().last,
+            self._shaped(pack(*layout).size),
+            program.abstract_kv,
+            handover,
         )
 
     def _trace_burst(self, key: Burst) -> jax.stages.Traced:
@@ -154,11 +158,19 @@ class Programs:
 
             return lax.scan(step, (kv, state), jnp.arange(BURST))
 
-        arguments = program.abstract_weights, pack(*layout), program.abstract_kv, self.abstract_state()
+        arguments = (
+            program.abstract_weights,
+            self._shaped(pack(*layout).size),
+            program.abstract_kv,
+            self.abstract_state(),
+        )
         return jax.jit(_named(key, burst), donate_argnums=(2, 3)).trace(*arguments)
 
     def _layout(self, bucket: Bucket) -> tuple[Batch, np.ndarray]:
         return make_batch([], [], bucket, self._program.cache_plan), np.zeros((sampler.KNOBS, bucket.rows), np.int32)
+
+    def _shaped(self, *shape: int, dtype: Any = jnp.int32) -> Any:
+        return self._devices.shaped(shape, dtype)
 
 
 def name_of(key: Key) -> str:
@@ -199,10 +211,6 @@ def sample(
 
 def mark_seen(seen: jax.Array, slot: jax.Array, row: jax.Array) -> jax.Array:
     return seen.at[slot].set(row)
-
-
-def _shaped(*shape: int, dtype: Any = jnp.int32) -> Any:
-    return jax.ShapeDtypeStruct(shape, dtype)
 
 
 def _unpack(packed: jax.Array, layout: Any) -> Any:

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from rich.table import Table
 
+from compiler.devices import default_device
 from compiler.errors import RequestError
-from compiler.lower.options import default_device
 from compiler.lower.program import Program
 from compiler.runtime.model import Model
 from compiler.runtime.request import Sampling
@@ -64,17 +64,13 @@ def bench(model: Model, works: list[Work], sampling: Sampling, startup: float) -
     for work in works:
         work.check(model.program)
     began = time.perf_counter()
-    next(
-        model.stream(
-            works[0].prompts(model.program.spec.vocab)[0],
-            replace(sampling, max_tokens=1),
-        )
-    )
+    model.generate(works[0].prompts(model.program.spec.vocab)[:1], replace(sampling, max_tokens=1))
     first_token = startup + time.perf_counter() - began
     limits = measure_limits(model.program.options.dtype)
     return {
         "spec": model.program.spec.name,
         "device": default_device().device_kind,
+        "mesh": model.program.graph.mesh._asdict(),
         "jax": jax.__version__,
         "limits": limits._asdict(),
         "compile_to_first_token_seconds": first_token,
@@ -84,19 +80,21 @@ def bench(model: Model, works: list[Work], sampling: Sampling, startup: float) -
 
 def measure(model: Model, work: Work, sampling: Sampling, limits: Limits) -> Figure:
     """Compiles first. Then times one run, or for short work the median of five."""
-    prompts, sampling = (
-        work.prompts(model.program.spec.vocab),
-        replace(sampling, max_tokens=work.reply, ignore_eos=True),
-    )
+    prompts = work.prompts(model.program.spec.vocab)
+    sampling = replace(sampling, max_tokens=work.reply, ignore_eos=True)
     if work.requests > 8:
         model.warm_up()  # Rows come and go, through most of the buckets.
     else:
         model.generate(prompts, replace(sampling, max_tokens=min(work.reply, 4)))
-    before, runs = model._engine.counters.copy(), list[float]()
-    while len(runs) < (1 if sum(runs[:1]) > _REPEAT_UNDER_SECONDS else 5):
+
+    def run() -> float:
         began = time.perf_counter()
         model.generate(prompts, sampling)
-        runs.append(time.perf_counter() - began)
+        return time.perf_counter() - began
+
+    before, runs = model._engine.counters.copy(), [run()]
+    if model.program._devices.from_every_process(np.array(runs)).max() <= _REPEAT_UNDER_SECONDS:
+        runs += [run() for _ in range(4)]
     seconds, counted = statistics.median(runs), model._engine.counters - before
     return Figure(
         work=str(work),
@@ -121,15 +119,7 @@ def _least_seconds(program: Program, work: Work, limits: Limits, experts: float)
 def as_table(report: dict[str, Any]) -> Table:
     bandwidth, rate = report["limits"].values()
     table = Table(
-        *(
-            "Work",
-            "Seconds",
-            "ms/step",
-            "Out tokens/s",
-            "In tokens/s",
-            "Experts",
-            "Of limit",
-        ),
+        *("Work", "Seconds", "ms/step", "Out tokens/s", "In tokens/s", "Experts", "Of limit"),
         title=f"{report['spec']} on {report['device']}",
         caption=f"Limits: {bandwidth / 1e9:,.0f} GB/s, {rate / 1e12:,.2f} TFLOP/s. "
         f"Compile to first token: {report['compile_to_first_token_seconds']:.1f} s.",

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from compiler.devices import bytes_per_device
 from compiler.graph import ir
-from compiler.lower.program import Program, size_in_bytes
+from compiler.lower.program import Program
 
 
 class Limits(NamedTuple):
@@ -18,9 +19,11 @@ class Limits(NamedTuple):
 class Cost:
     bytes: float = 0.0
     flops: float = 0.0
+    sent: float = 0.0
+    """Bytes that the device sends to others, if they exchange them around a ring."""
 
     def __add__(self, other: "Cost") -> "Cost":
-        return Cost(self.bytes + other.bytes, self.flops + other.flops)
+        return Cost(self.bytes + other.bytes, self.flops + other.flops, self.sent + other.sent)
 
     def least_seconds(self, limits: Limits) -> float:
         return max(self.bytes / limits.bytes_per_second, self.flops / limits.flops_per_second)
@@ -37,18 +40,16 @@ class Rows(NamedTuple):
 def node_costs(
     program: Program, step: Sequence[Rows], experts_per_layer: float | None = None, *, every_logit: bool = False
 ) -> Iterator[tuple[str, ir.Node, Cost]]:
-    """By spec path. Without `experts_per_layer`, routing is taken to be even."""
-    tokens, itemsize = (
-        sum(rows.tokens * rows.times for rows in step),
-        program.options.dtype.itemsize,
-    )
+    """By spec path, on one device. Without `experts_per_layer`, routing is taken to be even."""
+    tokens, itemsize = sum(rows.tokens * rows.times for rows in step), program.options.dtype.itemsize
+    mesh = program.graph.mesh
     for path, block in program.graph.blocks:
         widths = {ir.BLOCK_INPUT: program.spec.hidden} | {node.name: node.width for node in block}
         for node in block:
             if isinstance(node.op, ir.KeepSampled) and not every_logit:
                 tokens = sum(rows.times for rows in step)
             weights = [weight.within(path) for _, weight in node.weights]
-            stored = size_in_bytes([program.abstract_weights[weight.name] for weight in weights])
+            stored = bytes_per_device([program.abstract_weights[weight.name] for weight in weights])
             products = (
                 2 * tokens * sum(math.prod(s.shape) for w in weights for s in w.sources if len(s.shape) > 1 + w.experts)
             )
@@ -63,24 +64,34 @@ def node_costs(
                 case ir.Attend():
                     cost = Cost(moved) + _attention(node.op, step, program.options.kv_dtype.itemsize)
                 case ir.Experts():
-                    experts, top_k = (
-                        weights[0].sources[0].shape[0],
-                        widths[node.inputs[1]],
-                    )
+                    experts, top_k = weights[0].sources[0].whole_shape[0], widths[node.inputs[1]]
                     touched = experts_per_layer or experts * (1 - (1 - top_k / experts) ** tokens)
                     cost = Cost(moved + stored * touched / experts, products * top_k / experts)
+                case ir.AllReduce(axes):
+                    devices = math.prod(getattr(mesh, axis) for axis in axes)
+                    cost = Cost(moved, sent=2 * _ring(devices, itemsize * tokens * node.width))
+                case ir.NormalizeAcross(norm):
+                    cost = Cost(moved + stored, sent=2 * _ring(mesh.tensor, 4 * tokens * (1 + norm.centered)))
+                case ir.AllGather():
+                    cost = Cost(moved, sent=_ring(mesh.tensor, 4 * tokens * mesh.tensor * widths[node.inputs[0]]))
                 case _:
                     cost = Cost(moved + stored, products)
             yield f"{path}.{node.owner}", node, cost
 
 
 def least_seconds(
-    program: Program,
-    step: Sequence[Rows],
-    limits: Limits,
-    experts_per_layer: float | None = None,
+    program: Program, step: Sequence[Rows], limits: Limits, experts_per_layer: float | None = None
 ) -> float:
     return sum(cost.least_seconds(limits) for _, _, cost in node_costs(program, step, experts_per_layer))
+
+
+def bytes_sent(program: Program, step: Sequence[Rows]) -> int:
+    return round(sum(cost.sent for _, _, cost in node_costs(program, step)))
+
+
+def _ring(devices: int, size: int) -> float:
+    """In one round, a device passes on every part but one. A sum takes two rounds."""
+    return size * (devices - 1) / devices
 
 
 def _attention(op: ir.Attend, step: Sequence[Rows], itemsize: int) -> Cost:

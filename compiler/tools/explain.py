@@ -16,6 +16,7 @@ from unittest import mock
 
 import jax
 
+from compiler.devices import Devices, bytes_per_device
 from compiler.errors import CapabilityError
 from compiler.graph import ir
 from compiler.graph.build import build_graph
@@ -24,12 +25,12 @@ from compiler.kv.batch import make_batch
 from compiler.kv.plan import pages_for
 from compiler.lower.buckets import Buckets
 from compiler.lower.options import Requested, resolve_options
-from compiler.lower.program import Program, size_in_bytes
+from compiler.lower.program import Program
 from compiler.runtime.programs import GPU_COMPILER_OPTIONS, Programs
 from compiler.spec.parameters import parameter_shapes
 from compiler.spec.tree import Spec
 from compiler.token_ids import is_integer
-from compiler.tools.cost import Rows, least_seconds
+from compiler.tools.cost import Rows, bytes_sent, least_seconds
 from compiler.tools.targets import target_named
 from pallas_kernels.hopper import Backend
 
@@ -41,19 +42,19 @@ class Explanation:
 
     def __init__(self, spec: Spec, device: str, batch: int, length: int | None, **options: Unpack[Requested]) -> None:
         self._target = target_named(device)
-        self._device = cast(jax.Device, self._target)
-        settled = resolve_options(spec, self._device, **options)
+        settled = resolve_options(spec, gpu := cast(jax.Device, self._target), **options)
+        devices = Devices.absent(gpu, settled.mesh)
         with warnings.catch_warnings(action="ignore"):  # The obstacles are part of the explanation.
             try:
-                self._program = Program(spec, settled, self._device, formats={})
+                self._program = Program(spec, settled, devices, formats={})
             except CapabilityError:  # A model that leaves no room for a pool is explained too. Other errors recur.
-                self._program = Program(spec, replace(settled, kv_pages=1), self._device, formats={})
+                self._program = Program(spec, replace(settled, kv_pages=1), devices, formats={})
         plan = self._program.cache_plan
         self._batch, self._length = batch, min(1024, plan.context) if length is None else length
         for name, value, most in (("batch", batch, plan.sequences), ("length", self._length, plan.context)):
             if not (is_integer(value) and 0 < value <= most):
                 raise CapabilityError(f"{name}={value!r} must be an integer from 1 to {most}")
-        self._graphs = {"build": (graph := build_graph(spec, {}))}
+        self._graphs = {"build": (graph := build_graph(spec, {}, self._program.graph.mesh))}
         for name, rewrite in PASSES.items():
             self._graphs[name] = graph = rewrite(graph)
 
@@ -66,17 +67,19 @@ class Explanation:
     def as_dict(self) -> dict[str, Any]:
         program, plan, limits = self._program, self._program.cache_plan, self._target.limits
         groups, per_sequence = self._cache_groups(), pages_for(self._length, plan.page_size)
-        programs, rows = Programs(program, self._device), {bucket.rows for bucket in self._buckets().sampling}
+        programs, rows = Programs(program), {bucket.rows for bucket in self._buckets().sampling}
         sampling = programs.abstract_state(), [programs.abstract_handover(count) for count in rows]
-        in_use = size_in_bytes((program.abstract_weights, program.abstract_kv, sampling))
+        in_use = bytes_per_device((program.abstract_weights, program.abstract_kv, sampling))
         capacity = self._target.memory_stats()["bytes_limit"]
+        decode, prefill = [Rows(self._length - 1, 1, self._batch)], [Rows(0, self._length, self._batch)]
         return {
             "spec": program.spec.name,
             "device": self._target.device_kind,
+            "mesh": program.graph.mesh._asdict(),
             "parameters": sum(map(math.prod, parameter_shapes(program.spec).values())),
             "weight_bytes": self._checkpoint_bytes(),
-            "device_weight_bytes": size_in_bytes(program.abstract_weights),
-            "kv_bytes": size_in_bytes(program.abstract_kv),
+            "device_weight_bytes": bytes_per_device(program.abstract_weights),
+            "kv_bytes": bytes_per_device(program.abstract_kv),
             "device_bytes": in_use,
             "device_capacity_bytes": capacity,
             "kv_bytes_per_token": groups[0]["bytes_per_token"],
@@ -85,8 +88,10 @@ class Explanation:
             "length": self._length,
             "sequences_that_fit": min(plan.sequences, plan.pages[0] // per_sequence) if in_use <= capacity else 0,
             "max_sequences": plan.sequences,
-            "least_decode_seconds": least_seconds(program, [Rows(self._length - 1, 1, self._batch)], limits),
-            "least_prefill_seconds": least_seconds(program, [Rows(0, self._length, self._batch)], limits),
+            "least_decode_seconds": least_seconds(program, decode, limits),
+            "least_prefill_seconds": least_seconds(program, prefill, limits),
+            "decode_exchange_bytes": bytes_sent(program, decode),
+            "prefill_exchange_bytes": bytes_sent(program, prefill),
             "passes": self._changes(),
             "nodes": [
                 {"path": path, "node": node.name, "op": type(node.op).__name__, "why_xla": node.obstacle}
@@ -96,23 +101,31 @@ class Explanation:
         }
 
     def __str__(self) -> str:
-        facts = self.as_dict()
+        facts, mesh = self.as_dict(), self._program.graph.mesh
+        giga = {name: f"{value / 1e9:.2f} GB" for name, value in facts.items() if name.endswith("_bytes")}
+        several = mesh.size > 1
+        where = f"{mesh.size} x {facts['device']} ({mesh}), each of which runs:" if several else facts["device"]
+        exchanges = (
+            f"Each device sends {facts['decode_exchange_bytes'] / 1e6:,.3f} MB in that decode step, and "
+            f"{facts['prefill_exchange_bytes'] / 1e6:,.3f} MB in that prefill. The least times leave this out."
+        )
         work = f"{facts['batch']} x {facts['length']:,} tokens"
         work += ", which does not fit" * (facts["batch"] > facts["sequences_that_fit"])
         return "\n".join(
             [
-                f"{facts['spec']} on {facts['device']}\n\n{self.graph()}",
+                f"{facts['spec']} on {where}\n\n{self.graph()}",
                 "Passes, with the nodes that each removes and adds:",
                 *(f"  {name}: {_changes_as_text(changes)}" for name, changes in facts["passes"].items()),
                 "\nCache groups:",
                 *map(_group_as_text, facts["cache_groups"]),
-                f"\nParameters: {facts['parameters']:,}, in {facts['weight_bytes'] / 1e9:.2f} GB of checkpoint",
-                f"Device memory: {facts['device_bytes'] / 1e9:.2f} of {facts['device_capacity_bytes'] / 1e9:.2f} GB, "
-                f"with {facts['kv_bytes'] / 1e9:.2f} GB of KV",
+                f"\nParameters: {facts['parameters']:,}, in {giga['weight_bytes']} of checkpoint",
+                f"Memory per device: {giga['device_bytes']} of {giga['device_capacity_bytes']}, "
+                f"with {giga['device_weight_bytes']} of weights and {giga['kv_bytes']} of KV",
                 f"Sequences of {facts['length']:,} tokens that fit at once: {facts['sequences_that_fit']:,} "
                 f"(max_sequences is {facts['max_sequences']:,})",
                 f"Least time for a decode step at {work}: {facts['least_decode_seconds'] * 1e3:.3f} ms",
                 f"Least time to prefill {work}: {facts['least_prefill_seconds'] * 1e3:.3f} ms",
+                *[exchanges] * several,
             ]
         )
 
@@ -141,7 +154,7 @@ class Explanation:
         """At 16 bits, or at MXFP4's 4.25."""
         weights = self._program.graph.weights().values()
         sizes = {
-            s.path: math.prod(s.shape) * (_MXFP4_BYTES if w.storage == "mxfp4" else 2)
+            s.path: math.prod(s.whole_shape) * (_MXFP4_BYTES if w.storage == "mxfp4" else 2)
             for w in weights
             for s in w.sources
             if s.path

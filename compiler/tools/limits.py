@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from compiler.lower.options import default_device
+from compiler.devices import default_device
 from compiler.runtime.programs import GPU_COMPILER_OPTIONS
 from compiler.tools.cost import Limits
 

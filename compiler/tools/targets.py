@@ -1,14 +1,19 @@
 """GPUs that can be planned for, and compiled for, without being present."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental import topologies
+from jax.sharding import Mesh, NamedSharding
 
+from compiler.devices import EVERYWHERE
 from compiler.environment import MEMORY_FRACTION
 from compiler.errors import CapabilityError
+from compiler.graph.mesh import AXES
 from compiler.tools.cost import Limits
 
 
@@ -27,12 +32,23 @@ class Target:
         return {"bytes_limit": int(MEMORY_FRACTION * self.memory), "bytes_in_use": 0}
 
     def compile(self, function: Any, *arguments: Any, donate: int | tuple[int, ...] = (), **options: Any) -> Any:
-        """Needs JAX's CUDA plugin. Arrays give only their shapes, and the result can be inspected but not run."""
-        device = _compile_only_device(self)
-        sharding = jax.sharding.make_single_device_sharding(device)
-        shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), arguments)
-        traced = jax.jit(function, donate_argnums=donate).trace(*shapes)
-        with jax.default_device(device):
+        """Needs JAX's CUDA plugin. Arrays give only their shapes and their division over a mesh of these GPUs.
+
+        The result can be inspected, but not run.
+        """
+        divided = (leaf.sharding for leaf in jax.tree.leaves(arguments) if hasattr(leaf, "sharding"))
+        shape = next((each.mesh.axis_sizes for each in divided if isinstance(each, NamedSharding)), None)
+        devices = _compile_only_devices(self, math.prod(shape or ()))
+
+        def moved(leaf: Any) -> jax.ShapeDtypeStruct:
+            sharding = jax.sharding.make_single_device_sharding(devices[0])
+            if shape:
+                spec = getattr(getattr(leaf, "sharding", None), "spec", EVERYWHERE)
+                sharding = NamedSharding(Mesh(np.reshape(devices, shape), AXES), spec)
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+        traced = jax.jit(function, donate_argnums=donate).trace(*jax.tree.map(moved, arguments))
+        with jax.default_device(devices[0]):
             return traced.lower().compile(options)
 
 
@@ -49,7 +65,7 @@ def target_named(name: str) -> Target:
 
 
 @functools.cache
-def _compile_only_device(target: Target) -> jax.Device:
+def _compile_only_devices(target: Target, count: int) -> list[jax.Device]:
     description = f"""
     platform_name: "CUDA"
     device_description_str: "{target.device_kind}"
@@ -66,4 +82,4 @@ def _compile_only_device(target: Target) -> jax.Device:
       thread_dim_limit_x: 1024 thread_dim_limit_y: 1024 thread_dim_limit_z: 64
       block_dim_limit_x: {2**31 - 1} block_dim_limit_y: 65535 block_dim_limit_z: 65535
     }}"""
-    return topologies.get_topology_desc(platform="cuda", target_config=description, topology="1x1x1").devices[0]
+    return topologies.get_topology_desc(platform="cuda", target_config=description, topology=f"1x1x{count}").devices

@@ -1,6 +1,7 @@
 """Binds a spec's parameters to a checkpoint's tensors."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -30,14 +31,14 @@ class Binding:
     _shards: dict[str, Path]
     """By tensor."""
 
-    def read(self, parameter_path: str) -> np.ndarray | Mxfp4Tensor:
+    def read(self, parameter_path: str, window: Sequence[slice] | None = None) -> np.ndarray | Mxfp4Tensor:
         """One parameter, in the shape that `parameter_shapes` gives it and the type that it is stored in.
 
+        With a `window`, only what lies within that span of each dimension is read.
         Of quantised ones, only MXFP4 experts stay so. The others are expanded to float32.
         """
-        encoded = self._parameters[parameter_path]
         with reading(self._shards) as reader:
-            return encoded.decode(*(extraction.read(reader) for extraction in encoded.extractions))
+            return self._parameters[parameter_path].read(reader, window)
 
 
 def bind(spec: Spec, files: Files) -> Binding:
@@ -116,7 +117,7 @@ def _check_tied_head(spec: Spec, placement: Placement, headers: dict[str, Header
     for head in placement.spare & headers.keys():
         if headers[head].shape == headers[table].shape and headers[head].dtype in FLOATS:
             with reading(shards) as reader:
-                copy, row = (reader.read(name, 0).astype(np.float32) for name in (head, table))
+                copy, row = (reader.read(name, slice(0, 1)).astype(np.float32) for name in (head, table))
             if np.allclose(copy, row, rtol=0.01, atol=1e-6):  # The two may be stored at different precisions.
                 continue
         raise CheckpointError(

@@ -59,13 +59,12 @@ class Reader:
         self._stack = stack
         self._open: dict[Path, Any] = {}
 
-    def read(self, name: str, index: int | None = None) -> np.ndarray:
-        """A tensor, or one entry of its first axis."""
+    def read(self, name: str, *spans: slice) -> np.ndarray:
+        """The part of a tensor that lies within these spans of its leading dimensions. None may be empty."""
         shard = self._shards[name]
         if shard not in self._open:
             self._open[shard] = self._stack.enter_context(_open(shard))
-        file = self._open[shard]
-        return file.get_tensor(name) if index is None else file.get_slice(name)[index : index + 1][0]
+        return self._open[shard].get_slice(name)[spans]
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """How a parameter's values are encoded in tensors: as they are, or quantised."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from compiler.errors import CheckpointError
 from compiler.spec.ops import Format
 from compiler.spec.rules import MXFP4_BLOCK
 from compiler.spec.scheme import Mxfp4Suffixes, Packing
-from compiler.weights.checkpoint import Header
+from compiler.weights.checkpoint import Header, Reader
 from compiler.weights.transforms import Extraction
 
 _AFFINE_BITS = (2, 3, 4, 5, 6, 8)
@@ -37,6 +38,37 @@ class Encoded:
     """Makes the parameter from the extracted arrays."""
     format: Format = "dense"
     """Of what `decode` returns."""
+    columns: int | None = None
+    """How long the parameter's rows are, if the extractions' rows are shorter."""
+
+    def read(self, reader: Reader, window: Sequence[slice] | None) -> np.ndarray | Mxfp4Tensor:
+        """The part that lies in `window`, which may be nothing. Columns are read in the runs that decode together."""
+        shape, grains = self.extractions[0].shape, [1, 1, 1]
+        if self.columns:
+            shape = *shape[: -len(self.extractions[0].row_shape)], self.columns
+            runs = (self.columns // math.gcd(self.columns, each.row_shape[0]) for each in self.extractions)
+            grains[len(shape) - 1] = math.lcm(*runs)
+        wanted = [range(size)[span] for size, span in zip(shape, window or [slice(None)] * 3, strict=False)]
+        covered = list(map(_cover, wanted, shape, grains))
+
+        def extract(extraction: Extraction) -> np.ndarray:
+            scales = zip(covered, extraction.shape, shape, strict=False)
+            return extraction.read(reader, [slice(s.start * own // of, s.stop * own // of) for s, own, of in scales])
+
+        decoded = self.decode(*map(extract, self.extractions))
+        spans = [
+            slice(want.start - got.start, want.stop - got.start) for want, got in zip(wanted, covered, strict=True)
+        ]
+        if isinstance(decoded, Mxfp4Tensor):
+            spans[-1] = slice(spans[-1].start // MXFP4_BLOCK, spans[-1].stop // MXFP4_BLOCK)
+            return Mxfp4Tensor(*(array[*spans] for array in decoded))
+        return decoded[*spans]
+
+
+def _cover(wanted: range, size: int, grain: int) -> range:
+    """The fewest whole grains that hold `wanted`, but at least one."""
+    start = min(wanted.start // grain * grain, size - grain)
+    return range(start, max(-(-wanted.stop // grain) * grain, start + grain))
 
 
 def mxfp4_blocks(matrix: Extraction, suffixes: Mxfp4Suffixes) -> Encoded:
@@ -47,7 +79,7 @@ def mxfp4_blocks(matrix: Extraction, suffixes: Mxfp4Suffixes) -> Encoded:
         replace(matrix, names=tuple(name + suffix for name in matrix.names), row_shape=row_shape, dtypes=("U8",))
         for suffix, row_shape in ((suffixes.blocks, (count, MXFP4_BLOCK // 2)), (suffixes.scales, (count,)))
     )
-    return Encoded((blocks, scales), Mxfp4Tensor, "mxfp4")
+    return Encoded((blocks, scales), Mxfp4Tensor, "mxfp4", matrix.row_shape[0])
 
 
 def packed_words(matrix: Extraction, packing: Packing, headers: Mapping[str, Header]) -> Encoded:
@@ -68,8 +100,8 @@ def packed_words(matrix: Extraction, packing: Packing, headers: Mapping[str, Hea
             replace(scales, row_shape=(_block_count(matrix),), dtypes=("U8",)),
         )
         if matrix.experts:
-            return Encoded(parts, _regrouped, "mxfp4")
-        return Encoded(parts, partial(_by_rows, _fp4, inputs))
+            return Encoded(parts, _regrouped, "mxfp4", inputs)
+        return Encoded(parts, partial(_by_rows, _fp4, 4), columns=inputs)
 
     words, groups = stored.shape[-1], stored_scales.shape[-1]
     if 32 * words / inputs not in _AFFINE_BITS or not groups or inputs % groups or inputs % 8:
@@ -79,7 +111,8 @@ def packed_words(matrix: Extraction, packing: Packing, headers: Mapping[str, Hea
         )
     codes = replace(matrix, row_shape=(words,), dtypes=("U32",))
     per_group = (replace(part, row_shape=(groups,)) for part in (scales, offsets))
-    return Encoded((codes, *per_group), partial(_by_rows, partial(_affine, 32 * words // inputs), inputs))
+    bits = 32 * words // inputs
+    return Encoded((codes, *per_group), partial(_by_rows, partial(_affine, bits), bits), columns=inputs)
 
 
 def _block_count(matrix: Extraction) -> int:
@@ -94,8 +127,9 @@ def _regrouped(words: np.ndarray, scales: np.ndarray) -> Mxfp4Tensor:
     return Mxfp4Tensor(words.view(np.uint8).reshape(*scales.shape, -1), scales)
 
 
-def _by_rows(expand: Callable[..., np.ndarray], inputs: int, *parts: np.ndarray) -> np.ndarray:
+def _by_rows(expand: Callable[..., np.ndarray], bits: int, *parts: np.ndarray) -> np.ndarray:
     """Float32, a few rows at a time: the intermediate arrays are several times the result's size."""
+    inputs = 32 * parts[0].shape[-1] // bits
     flat = [part.reshape(-1, part.shape[-1]) for part in parts]
     result = np.empty((len(flat[0]), inputs), np.float32)
     step = max(1, _CHUNK_VALUES // inputs)

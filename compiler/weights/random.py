@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from compiler.graph.ir import Weight
+from compiler.devices import EVERYWHERE, Devices, Position
+from compiler.graph.ir import Source, Weight
 from compiler.spec.ops import Embedding, LmHead
+from compiler.spec.rules import MXFP4_BLOCK
 from compiler.spec.tree import Spec, uses_in
-from compiler.weights.recipes import Parameter, anonymous, assemble
+from compiler.weights.recipes import Parameter, anonymous, assemble, spec_of
 
 _FP4_RMS = 2.926  # Of codes drawn evenly.
 
@@ -24,11 +26,12 @@ class _Draw(NamedTuple):
     deviation: float
 
 
-def random_weights(weights: dict[str, Weight], spec: Spec, dtype: jnp.dtype) -> dict[str, jax.Array]:
+def random_weights(weights: dict[str, Weight], spec: Spec, dtype: jnp.dtype, devices: Devices) -> dict[str, jax.Array]:
     made = {}
     for name, weight in weights.items():
-        draws = [source.path and _draw(source.path, source.shape, weight.offset, spec) for source in weight.sources]
-        made[name] = _make(anonymous(weight), dtype, draws)
+        draws = [each.path and _draw(each.path, each.whole_shape, weight.offset, spec) for each in weight.sources]
+        starts = devices.distribute(weight.axes, functools.partial(_starts, weight))
+        made[name] = _make(anonymous(weight), dtype, devices, draws, starts)
     return made
 
 
@@ -47,31 +50,51 @@ def _draw(path: str, shape: tuple[int, ...], offset: float, spec: Spec) -> _Draw
     return _Draw(seed, 0.0, damping * shape[-1] ** -0.5)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _make(weight: Weight, dtype: jnp.dtype, draws: list[_Draw | None]) -> jax.Array:
-    sample = _mxfp4 if weight.storage == "mxfp4" else _uniform
-    parameters = [draw and sample(draw, source.shape) for source, draw in zip(weight.sources, draws, strict=True)]
-    return assemble(weight, dtype, parameters)
+def _starts(weight: Weight, position: Position) -> np.ndarray:
+    return np.array([source.starts(position) for source in weight.sources], np.uint32)
 
 
-def _uniform(draw: _Draw, shape: tuple[int, ...]) -> Parameter:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _make(
+    weight: Weight, dtype: jnp.dtype, devices: Devices, draws: list[_Draw | None], starts: jax.Array
+) -> jax.Array:
+    def make_own(draws: list[_Draw | None], starts: jax.Array) -> jax.Array:
+        sample = _mxfp4 if weight.storage == "mxfp4" else _uniform
+        parts = zip(draws, weight.sources, starts, strict=True)
+        return assemble(weight, dtype, [draw and sample(draw, source, start) for draw, source, start in parts])
+
+    return devices.on_each(make_own, (EVERYWHERE, spec_of(weight)), spec_of(weight))(draws, starts)
+
+
+def _uniform(draw: _Draw, source: Source, starts: jax.Array) -> Parameter:
     """Rounded to bfloat16, as in a checkpoint, so that every dtype computes with the same weights."""
-    unit = (_bits(draw.seed, shape) >> 8).astype(jnp.float32) * 2.0**-23 - 1
-    return lax.reduce_precision(draw.mean + math.sqrt(3) * draw.deviation * unit, exponent_bits=8, mantissa_bits=7)
+    indices, inside = _indices(source, starts)
+    unit = (_bits(draw.seed, indices) >> 8).astype(jnp.float32) * 2.0**-23 - 1
+    values = draw.mean + math.sqrt(3) * draw.deviation * unit
+    return jnp.where(inside, lax.reduce_precision(values, exponent_bits=8, mantissa_bits=7), 0)
 
 
-def _mxfp4(draw: _Draw, shape: tuple[int, ...]) -> Parameter:
-    groups = (*shape[:-1], shape[-1] // 32)
+def _mxfp4(draw: _Draw, source: Source, starts: jax.Array) -> Parameter:
+    groups, inside = _indices(source, starts, per_column=MXFP4_BLOCK)
     lower = jnp.floor(jnp.log2(draw.deviation / _FP4_RMS)).astype(jnp.int32) + 127
     scales = lower + (_bits(~draw.seed, groups) & 1).astype(jnp.int32)
-    return _bits(draw.seed, (*groups, 16)).astype(jnp.uint8), scales.astype(jnp.uint8)
+    codes = _bits(draw.seed, [*(index[..., None] for index in groups), lax.iota(jnp.uint32, MXFP4_BLOCK // 2)])
+    return jnp.where(inside[..., None], codes, 0).astype(jnp.uint8), scales.astype(jnp.uint8)
 
 
-def _bits(seed: np.uint32, shape: tuple[int, ...]) -> jax.Array:
+def _indices(source: Source, starts: jax.Array, per_column: int = 1) -> tuple[list[jax.Array], jax.Array]:
+    """Where each element of this device's part lies in the parameter, and whether that is inside it."""
+    units = np.array([1] * (len(starts) - 1) + [per_column], np.uint32)
+    shape, whole = (source.shape // units).tolist(), (source.whole_shape // units).tolist()
+    indices = [lax.broadcasted_iota(jnp.uint32, shape, axis) + start for axis, start in enumerate(starts // units)]
+    return indices, functools.reduce(jnp.logical_and, map(jnp.less, indices, whole))
+
+
+def _bits(seed: np.uint32, indices: list[jax.Array]) -> jax.Array:
     """A hash of each element's index. Unlike `jax.random` it fuses with the repacking, and compiles at once."""
     bits = jnp.asarray(seed)
-    for axis in range(len(shape)):
-        bits = (bits + lax.broadcasted_iota(jnp.uint32, shape, axis)) * np.uint32(0x9E3779B1)
+    for index in indices:
+        bits = (bits + index) * np.uint32(0x9E3779B1)
         bits = (bits ^ bits >> 16) * np.uint32(0x85EBCA6B)
         bits ^= bits >> 13
     return bits

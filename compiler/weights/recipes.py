@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
-from compiler.graph.ir import Source, Weight
+from compiler.graph.ir import Weight
 from pallas_kernels.matmul import mxfp4
 from pallas_kernels.matmul.problem import ALIGNMENT, interleave
 
@@ -17,10 +18,14 @@ type Parameter = Any
 
 def anonymous(weight: Weight) -> Weight:
     """The recipe without its paths, so that all layers share one compilation of it."""
-    return replace(weight, sources=tuple(Source(source.path and "*", source.shape) for source in weight.sources))
+    return replace(weight, sources=tuple(replace(source, path=source.path and "*") for source in weight.sources))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+def spec_of(weight: Weight) -> PartitionSpec:
+    """The devices' arrays lie end to end. Each is made from its own parts of the parameters."""
+    return PartitionSpec(weight.axes)
+
+
 def assemble(weight: Weight, dtype: jnp.dtype, parameters: list[Parameter]) -> jax.Array:
     def one_matrix(parts: list[Parameter]) -> jax.Array:
         if weight.storage == "mxfp4":
@@ -35,6 +40,7 @@ def assemble(weight: Weight, dtype: jnp.dtype, parameters: list[Parameter]) -> j
 
 
 def abstract_weight(weight: Weight, dtype: jnp.dtype) -> jax.ShapeDtypeStruct:
+    """Of one device."""
     return _abstract(anonymous(weight), dtype)
 
 
@@ -46,7 +52,7 @@ def _abstract(weight: Weight, dtype: jnp.dtype) -> jax.ShapeDtypeStruct:
         groups = (*shape[:-1], shape[-1] // 32)
         return jax.ShapeDtypeStruct((*groups, 16), jnp.uint8), jax.ShapeDtypeStruct(groups, jnp.uint8)
 
-    made = assemble.eval_shape(weight, dtype, [parameter(source.shape) for source in weight.sources])
+    made = jax.eval_shape(functools.partial(assemble, weight, dtype), [parameter(s.shape) for s in weight.sources])
     return jax.ShapeDtypeStruct(made.shape, made.dtype)
 
 

@@ -1,5 +1,6 @@
 """How one parameter is cut from stored tensors: first as shapes, then as values."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,10 +22,10 @@ class Rows:
     part: int = 0
     groups: int = 1
 
-    def take(self, stored: np.ndarray) -> np.ndarray:
-        start = sum(self.sizes[: self.part]) // self.groups
-        grouped = stored.reshape(self.groups, -1, *stored.shape[1:])
-        return grouped[:, start : start + self.sizes[self.part] // self.groups].reshape(-1, *stored.shape[1:])
+    def stored(self, rows: slice) -> np.ndarray:
+        """Where these rows of the parameter lie in the tensor."""
+        group, within = np.divmod(np.arange(rows.start, rows.stop), self.sizes[self.part] // self.groups)
+        return (group * sum(self.sizes) + sum(self.sizes[: self.part])) // self.groups + within
 
 
 @dataclass(frozen=True)
@@ -46,18 +47,30 @@ class Extraction:
         leading = () if self.experts is None or self.stacked else (self.experts,)
         return leading + (matrix[::-1] if self.transpose else matrix)
 
-    def read(self, reader: Reader) -> np.ndarray:
+    @property
+    def shape(self) -> Shape:
+        return *(() if self.experts is None else (self.experts,)), self.rows.sizes[self.rows.part], *self.row_shape
+
+    def read(self, reader: Reader, window: Sequence[slice]) -> np.ndarray:
+        """`window` has a span for each leading dimension of `shape`. All are inside it, and none is empty."""
         if self.experts is None:
-            return np.ascontiguousarray(self._cut(reader.read(self.names[0])))
+            return np.ascontiguousarray(self._matrix(reader, self.names[0], (), *window))
         # One expert at a time, so that a fused tensor is never copied whole.
-        first = self._expert(reader, 0)
-        result = np.empty((self.experts, *first.shape), first.dtype)
-        for expert in range(self.experts):
-            result[expert] = self._expert(reader, expert) if expert else first
+        experts = range(self.experts)[window[0]]
+        first = self._expert(reader, experts[0], window[1:])
+        result = np.empty((len(experts), *first.shape), first.dtype)
+        for place, expert in enumerate(experts):
+            result[place] = self._expert(reader, expert, window[1:]) if place else first
         return result
 
-    def _expert(self, reader: Reader, expert: int) -> np.ndarray:
-        return self._cut(reader.read(self.names[expert]) if self.stacked else reader.read(self.names[0], expert))
+    def _expert(self, reader: Reader, expert: int, window: Sequence[slice]) -> np.ndarray:
+        if self.stacked:
+            return self._matrix(reader, self.names[expert], (), *window)
+        return self._matrix(reader, self.names[0], (slice(expert, expert + 1),), *window)
 
-    def _cut(self, stored: np.ndarray) -> np.ndarray:
-        return self.rows.take(stored.T if self.transpose else stored)
+    def _matrix(self, reader: Reader, name: str, entry: tuple[slice, ...], rows: slice, *columns: slice) -> np.ndarray:
+        stored_rows = self.rows.stored(rows)
+        spans = slice(stored_rows[0], stored_rows[-1] + 1), *columns
+        stored = reader.read(name, *entry, *(spans[::-1] if self.transpose else spans))[(0,) * len(entry)]
+        stored = stored.T if self.transpose else stored
+        return stored if len(stored) == len(stored_rows) else stored[stored_rows - stored_rows[0]]

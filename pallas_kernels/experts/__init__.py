@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from pallas_kernels.experts import hopper, scoring
-from pallas_kernels.experts.layout import Routes, sort_into_tiles
+from pallas_kernels.experts.layout import OwnExperts, Routes, sort_into_tiles
 from pallas_kernels.experts.scoring import Groups, Router
 from pallas_kernels.hopper import MMA_DTYPES, MMA_ROWS, Backend
 from pallas_kernels.matmul import Activation, Matrices, grouped_matmul
 from pallas_kernels.terms import Terms
 
-__all__ = ["Groups", "Router", "Routes", "obstacle", "route", "routed_experts"]
+__all__ = ["Groups", "OwnExperts", "Router", "Routes", "obstacle", "route", "routed_experts"]
 
 _MOST_UNSORTED_TOKENS = 32
 
@@ -27,17 +27,25 @@ def obstacle(dtype: DTypeLike) -> str | None:
 
 @functools.partial(jax.jit, static_argnames=("router", "used", "backend"))
 def route(
-    logits: jax.Array, selection_bias: jax.Array | None, live: jax.Array, *, router: Router, used: int, backend: Backend
+    logits: jax.Array,
+    selection_bias: jax.Array | None,
+    live: jax.Array,
+    own: OwnExperts | None = None,
+    *,
+    router: Router,
+    used: int,
+    backend: Backend,
 ) -> Routes:
     """Routes for `[tokens, experts]` logits. Tokens that are not `live` get none, and at most the first `used` are."""
     tokens, experts = logits.shape
     few = tokens <= _MOST_UNSORTED_TOKENS and tokens % 8 == 0 and router.top_k <= MMA_ROWS
     if backend is not Backend.XLA and few and experts % 8 == 0 and experts <= 256 and not router.groups:
-        return hopper.route(logits, selection_bias, live, router=router, used=used, backend=backend)
+        return hopper.route(logits, selection_bias, live, own, router=router, used=used, backend=backend)
     # Each tile reads its expert's weights again, so tiles are wide enough that most experts need one.
     widths = (1, 8, 16, 32, 64) if backend is Backend.XLA else (8, 16, 32, 64)
     width = next((width for width in widths if width >= min(used, 2 * used * router.top_k / experts)), 128)
-    return sort_into_tiles(*scoring.choose(router, logits, selection_bias, live), experts, width)
+    choices, shares = scoring.choose(router, logits, selection_bias, live)
+    return sort_into_tiles(own.among(choices) if own else choices, shares, own.count if own else experts, width)
 
 
 @functools.partial(jax.jit, static_argnames=("activation", "backend"))

@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import hopper
-from pallas_kernels.experts.layout import Routes
+from pallas_kernels.experts.layout import OwnExperts, Routes
 from pallas_kernels.experts.scoring import Router
 from pallas_kernels.fragments import load_rows, store_columns
 from pallas_kernels.hopper import MMA_ROWS, PER_ROW, Backend, Ref, along_rows, iota
@@ -19,24 +19,32 @@ from pallas_kernels.matmul import Tiles
 
 
 def route(
-    logits: jax.Array, selection_bias: jax.Array | None, live: jax.Array, *, router: Router, used: int, backend: Backend
+    logits: jax.Array,
+    selection_bias: jax.Array | None,
+    live: jax.Array,
+    own: OwnExperts | None,
+    *,
+    router: Router,
+    used: int,
+    backend: Backend,
 ) -> Routes:
-    if used == 1:
+    if used == 1 and not own:
         return _route_one(logits, selection_bias, live, router, backend)
     tokens, experts = logits.shape
     padded = -(-experts // MMA_ROWS) * MMA_ROWS
 
     def kernel(
-        logits: Ref, bias: Ref, live: Ref, groups: Ref, count: Ref, targets: Ref, shares: Ref, smem: Ref
+        logits: Ref, bias: Ref, live: Ref, own: Ref, groups: Ref, count: Ref, targets: Ref, shares: Ref, smem: Ref
     ) -> None:
         token = hopper.row_numbers()
         source = jnp.minimum(token, used - 1)
         is_live = jnp.where(token < used, load_rows(live, source, backend), 0)
         routes = jnp.full((MMA_ROWS, experts), -1)
         for choice, (best, share) in enumerate(_choose(router, load_rows(logits, source, backend), bias)):
-            taken = iota(routes.shape, 1) == along_rows(jnp.where(is_live != 0, best, -1), routes)
+            best = jnp.where(is_live != 0, own.among(best) if own else best, -1)
+            taken = iota(routes.shape, 1) == along_rows(best, routes)
             routes = jnp.where(taken, choice * tokens + iota(routes.shape, 0), routes)
-            shares[choice] = jnp.where(is_live != 0, share, 0)
+            shares[choice] = jnp.where(best >= 0, share, 0)
 
         # An expert's tile is the number of experts in use before it. Shared memory turns the row into a column.
         in_use = (routes.max(axis=0) >= 0).astype(jnp.int32)
@@ -48,12 +56,12 @@ def route(
         groups[...] = (lax.broadcast_in_dim(up_to, square, [1]) <= iota(square, 0)).astype(jnp.int32).sum(axis=1)
         count[...] = lax.broadcast_in_dim(in_use, (MMA_ROWS, experts), [1]).sum(axis=1)
 
-    shapes = (padded,), (MMA_ROWS,), (min(experts, used * router.top_k), MMA_ROWS)
+    shapes = (padded,), (MMA_ROWS,), (min(own.count if own else experts, used * router.top_k), MMA_ROWS)
     out_type = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes]
     out_type.append(jax.ShapeDtypeStruct((router.top_k, MMA_ROWS), jnp.float32))
     scratch = [plgpu.SMEM((padded,), jnp.int32)]
     run = hopper.launch(kernel, "route", backend, blocks=1, warpgroups=1, out_type=out_type, scratch_types=scratch)
-    groups, count, targets, shares = run(logits, selection_bias, live.astype(jnp.int32))
+    groups, count, targets, shares = run(logits, selection_bias, live.astype(jnp.int32), own)
     return Routes(Tiles(groups, None, count), targets, None, shares, count)
 
 
@@ -63,7 +71,7 @@ def _route_one(
     """One token's experts all differ, so each choice is a tile."""
 
     def kernel(logits: Ref, bias: Ref, live: Ref, groups: Ref, count: Ref, shares: Ref) -> None:
-        row, chosen = hopper.row_numbers(), 0
+        chosen = row = hopper.row_numbers()
         for choice, (best, share) in enumerate(_choose(router, hopper.load_in_every_row(logits.at[0]), bias)):
             chosen = jnp.where(row == choice, jnp.minimum(best, logits.shape[1] - 1), chosen)
             shares[choice] = jnp.where(row < live[0], share, 0)

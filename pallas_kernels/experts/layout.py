@@ -1,5 +1,6 @@
 """Lays routed tokens out in tiles, each of one expert, in plain JAX."""
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
@@ -18,6 +19,21 @@ class Routes(NamedTuple):
     """`[top_k, tokens or more]`: the weight of each route, and 0 where there is none."""
     touched: jax.Array
     """Its first element counts the distinct experts."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class OwnExperts:
+    """The run of experts that one device has. Routes to all others are dropped."""
+
+    first: jax.Array
+    """Int32 `[1]`."""
+    count: int = field(metadata={"static": True})
+
+    def among(self, choices: jax.Array) -> jax.Array:
+        """Their places in the run, or -1."""
+        places = choices - self.first[0]
+        return jnp.where((places >= 0) & (places < self.count), places, -1)
 
 
 def sort_into_tiles(choices: jax.Array, shares: jax.Array, experts: int, width: int) -> Routes:

@@ -17,11 +17,19 @@ class Norm:
     centered: bool
 
 
-def normalize(norm: Norm, x: jax.Array, weight: jax.Array, bias: jax.Array | None = None) -> jax.Array:
+def normalize(
+    norm: Norm, x: jax.Array, weight: jax.Array, bias: jax.Array | None = None, *, across: str | None = None
+) -> jax.Array:
+    """`across` names an axis of devices, each of which has an equal part of every run."""
+
+    def mean(runs: jax.Array) -> jax.Array:
+        own = runs.mean(-1, keepdims=True)
+        return lax.pmean(own, across) if across else own
+
     runs = x.astype(jnp.float32).reshape(len(x), -1, norm.size)
     if norm.centered:
-        runs -= runs.mean(-1, keepdims=True)
-    runs = runs * lax.rsqrt(jnp.square(runs).mean(-1, keepdims=True) + norm.eps) * weight
+        runs -= mean(runs)
+    runs = runs * lax.rsqrt(mean(jnp.square(runs)) + norm.eps) * weight
     return (runs if bias is None else runs + bias).reshape(x.shape)
 
 

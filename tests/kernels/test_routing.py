@@ -1,16 +1,16 @@
 import numpy as np
 import pytest
 
-from pallas_kernels.experts import Groups, Router, route
+from pallas_kernels.experts import Groups, OwnExperts, Router, route
 
 ODDS = [1, 8, 2, 2, 4, 3, 1e-9, 1e-9]  # Softmax: twentieths. Sigmoid: 1/2, 8/9, 2/3, 2/3, 4/5, 3/4.
 
 
-def routed(router, logits, backend, *, bias=None, live=None, used=None):
+def routed(router, logits, backend, *, bias=None, live=None, used=None, own=None):
     """`[tokens, experts]`: the weight with which each token meets each expert, read back from the tiles."""
     tokens = len(logits)
     live = np.ones(tokens, bool) if live is None else live
-    routes = route(logits.astype(np.float32), bias, live, router=router, used=used or tokens, backend=backend)
+    routes = route(logits.astype(np.float32), bias, live, own, router=router, used=used or tokens, backend=backend)
     weights, shares, groups = np.zeros(logits.shape), np.asarray(routes.shares), np.asarray(routes.tiles.groups)
     tiles = None if routes.tiles.used is None else routes.tiles.used[0]
     for tile, targets in enumerate(np.asarray(routes.targets)[:tiles]):
@@ -51,3 +51,12 @@ def test_each_live_token_meets_its_best_experts(tokens, experts, backend):
     expected *= live[:, None] / expected.sum(1, keepdims=True)
     logits[~live] = np.nan  # Padding can hold anything.
     np.testing.assert_allclose(routed(Router(4), logits, backend, live=live), expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("used", [1, 8])
+def test_a_device_keeps_the_routes_to_its_own_experts(used, backend):
+    own = OwnExperts(np.array([2], np.int32), 3)
+    weights = routed(
+        Router(4, renormalize=False), np.log([ODDS] * 8), backend, live=np.arange(8) < used, used=used, own=own
+    )
+    np.testing.assert_allclose(weights[:used], [[0.1, 0, 0.2, 0, 0, 0, 0, 0]] * used, rtol=1e-5)

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import compiler
-from compiler.lower.options import default_device, resolve_options
-from compiler.lower.program import Program, size_in_bytes
+from compiler.devices import Devices, bytes_per_device, default_device
+from compiler.lower.options import resolve_options
+from compiler.lower.program import Program
 from compiler.weights.binding import bind
 from compiler.weights.load import load_weights
 from compiler.weights.sources import resolve
@@ -54,7 +55,7 @@ def test_the_xla_step_aliases_every_kv_array_and_copies_none(tiny_gpt_oss, kv_dt
     program = compiler.lower(tiny_gpt_oss, kernels="xla", kv_pages=1009, kv_dtype=kv_dtype)
     arguments = program.abstract_weights, program.abstract_kv, program.batch([[1, 2, 3], [4]])
     compiled = jax.jit(program.step, donate_argnums=1).lower(*arguments).compile()
-    assert compiled.memory_analysis().alias_size_in_bytes == size_in_bytes(program.abstract_kv)
+    assert compiled.memory_analysis().alias_bytes_per_device == bytes_per_device(program.abstract_kv)
     assert cache_copies(compiled.as_text(), program) == []
 
 
@@ -66,8 +67,11 @@ def test_the_kernels_in_the_interpreter_run_a_whole_model(tmp_path, monkeypatch)
 
     def logits(dtype, backend):
         options = resolve_options(spec, device, dtype=dtype, kv_pages=4, max_sequences=1, step_tokens=32, context=64)
-        program = Program(spec, options, device, binding.formats, backend)
-        weights, step = load_weights(program.graph.weights(), binding, options.dtype), jax.jit(program.step)
+        program = Program(spec, options, Devices(device), binding.formats, backend)
+        weights, step = (
+            load_weights(program.graph.weights(), binding, options.dtype, Devices(device)),
+            jax.jit(program.step),
+        )
         prefilled, kv = step(weights, program.new_kv(), program.batch([tokens[:-1]]))
         decoded, _ = step(weights, kv, program.batch([tokens[-1:]], [20]))
         return np.concatenate([prefilled, decoded])
@@ -87,7 +91,7 @@ def test_auto_reports_what_it_leaves_to_xla():
     spec, _ = resolve("gpt-oss-20b", None)
     options = resolve_options(spec, default_device(), dtype="bfloat16", page_size=4)
     with pytest.warns(UserWarning, match="run on XLA.*page_size"):
-        program = Program(spec, options, default_device(), {}, Backend.HOPPER)
+        program = Program(spec, options, Devices(default_device()), {}, Backend.HOPPER)
     backends = {type(node.op).__name__: node.backend for _, node in program.graph.nodes()}
     assert (backends["Attend"], backends["Experts"]) == (Backend.XLA, Backend.HOPPER)
 
@@ -113,7 +117,9 @@ def test_lower_stays_a_function_beside_its_package():
         {"step_tokens": 1.5},
         {"max_sequences": True},
         {"kernels": "triton"},
-        {"mesh": {"tensor": 2}},
+        {"mesh": {"data": 2}},
+        {"mesh": {"tensor": 0}},
+        {"mesh": 4},
         {"prefix_cache": "no"},
     ],
     ids=str,

@@ -26,12 +26,12 @@ MLX = dict(np.load(FOLDER / "recorded/mlx.npz"))
 
 @pytest.fixture
 def expanded(tmp_path):
-    def read(mode, **changed):
+    def read(mode, window=None, **changed):
         parts = {key: MLX.get(f"{mode}.{key}") for key in ("weight", "scales", "biases")} | changed
         tensors = {f"table.{key}": np.ascontiguousarray(part) for key, part in parts.items() if part is not None}
         save_file(tensors, tmp_path / "model.safetensors")
         (tmp_path / "spec.yaml").write_text(SPEC)
-        return bind(load_spec(tmp_path / "spec.yaml"), locate(tmp_path)).read("input.embedding.weight")
+        return bind(load_spec(tmp_path / "spec.yaml"), locate(tmp_path)).read("input.embedding.weight", window)
 
     return read
 
@@ -40,6 +40,8 @@ def expanded(tmp_path):
 def test_packed_words_expand_as_in_mlx(expanded, mode, monkeypatch):
     monkeypatch.setattr("compiler.weights.encodings._CHUNK_VALUES", 256)
     np.testing.assert_allclose(expanded(mode), MLX[mode], rtol=0, atol=1e-6)
+    for window in (np.s_[1:3, 70:101], np.s_[2:5, 96:192], np.s_[3:6, 128:256]):
+        np.testing.assert_allclose(expanded(mode, window), MLX[mode][window], rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import compiler
+from compiler.devices import Devices
 from compiler.graph.ir import Source, Weight
 from compiler.weights.binding import Mxfp4Tensor
 from compiler.weights.load import load_weights
@@ -14,12 +15,12 @@ class OneTensor:
     def __init__(self, byte, scale):
         self.tensor = Mxfp4Tensor(np.full((1, 40, 3, 16), byte, np.uint8), np.full((1, 40, 3), scale, np.uint8))
 
-    def read(self, _):
+    def read(self, *_):
         return self.tensor
 
     def load(self):
         weight = Weight((Source("layers.3.experts.down.weight", (1, 40, 96)),), "mxfp4", experts=True)
-        return mxfp4.unpack(load_weights({"w": weight}, self, jnp.dtype("float32"))["w"][0])
+        return mxfp4.unpack(load_weights({"w": weight}, self, jnp.dtype("float32"), Devices.find(None))["w"][0])
 
 
 def test_every_scale_code_decodes_exactly_or_is_refused():

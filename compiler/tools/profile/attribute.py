@@ -32,17 +32,17 @@ class Attributed(NamedTuple):
     scope: str
 
 
-def read_events(trace: Path) -> list[Event]:
-    """The device's work, in order. On a CPU that is the host's events that name an instruction."""
+def read_events(trace: Path, ordinal: int) -> list[Event]:
+    """One device's work, in order. On a CPU that is the host's events that name an instruction."""
     planes = list(jax.profiler.ProfileData.from_file(str(trace)).planes)
-    streams = [
-        line for plane in planes if "GPU" in plane.name for line in plane.lines if line.name.startswith("Stream")
-    ]
+    own = (plane for plane in planes if plane.name == f"/device:GPU:{ordinal}")
+    streams = [line for plane in own for line in plane.lines if line.name.startswith("Stream")]
     events = []
     for line in streams or [line for plane in planes for line in plane.lines]:
         for event in line.events:
             stats = dict(event.stats)
-            if streams or ("hlo_op" in stats and not event.name.startswith("end:")):
+            on_this_cpu = "hlo_op" in stats and stats.get("device_ordinal", ordinal) == ordinal
+            if streams or (on_this_cpu and not event.name.startswith("end:")):
                 source = str(stats.get("hlo_module", "")).removeprefix("jit_"), str(stats.get("hlo_op", ""))
                 events.append(Event(event.start_ns / 1e9, event.duration_ns / 1e9, event.name, *source))
     return sorted(events)

@@ -25,12 +25,13 @@ class Profile:
 
     def __init__(self, program: Program, engine: Engine, folder: Path) -> None:
         self._program, self._engine, self._folder = program, engine, folder
+        self._device = engine.executor.devices.first
         self._log: list[Step | Key] = []
         self.report: dict[str, Any] = {}
 
     def __enter__(self) -> Self:
         self._folder.mkdir(parents=True, exist_ok=True)
-        with jax.default_device(self._engine.executor.device):
+        with jax.default_device(self._device):
             self._limits = measure_limits(self._program.options.dtype)
         options = jax.profiler.ProfileOptions()
         options.python_tracer_level = 0  # Tracing every Python call would make the host the bottleneck.
@@ -72,8 +73,8 @@ class Profile:
             warnings.warn("the model ran no step inside the profile, so its report is empty", stacklevel=3)
         schedules = {name_of(key): read_schedule(executor.programs[key].as_text() or "") for key in set(keys)}
         trace = max(self._folder.glob("plugins/profile/*/*.xplane.pb"), key=lambda path: path.stat().st_mtime)
-        match = attribute.by_order if executor.device.platform == "gpu" else attribute.by_name
-        if not (traced := attribute.read_events(trace)) and steps:
+        match = attribute.by_order if self._device.platform == "gpu" else attribute.by_name
+        if not (traced := attribute.read_events(trace, self._device.local_hardware_id)) and steps:
             warnings.warn(
                 "the trace holds none of the device's work, so the report is empty; on a GPU the profiler needs "
                 "CUPTI, some free memory, and no other profiler",
@@ -84,7 +85,7 @@ class Profile:
         experts = counted["experts_touched"] / max(counted["expert_layers"], 1) if only_decode else 0
         return {
             "spec": self._program.spec.name,
-            "device": executor.device.device_kind,
+            "device": self._device.device_kind,
             "limits": self._limits._asdict(),
             "phases": report_phases(self._program, steps, events, self._limits, experts),
         }

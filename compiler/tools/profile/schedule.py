@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 LIBRARY = "library"
-"""The family of kernels, such as cuBLAS's, whose names the HLO does not give."""
+"""The family of kernels, such as cuBLAS's and NCCL's, whose names the HLO does not give."""
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%([\w.-]+) [^\n]*\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
 _INSTRUCTION = re.compile(r"^ *(?:ROOT )?%([\w.-]+) = .*? ([a-z][\w-]*)\((.*)$", re.MULTILINE)
 _SCOPE = re.compile(r'op_name="([^"]*)"')
 _CONTAINERS = ("while", "call", "conditional")
+_EXCHANGES = ("all-reduce", "all-reduce-start", "all-gather", "all-gather-start")
 
 
 class Instruction(NamedTuple):
@@ -51,6 +52,8 @@ def read_schedule(hlo: str) -> Schedule:
         scope = scope_of(rest)
         if opcode == "custom-call":
             return Instruction(name, scope, scope.split("/")[-2] if 'target="mosaic_gpu' in rest else LIBRARY)
+        if opcode in _EXCHANGES:
+            return Instruction(name, scope, LIBRARY)
         return Instruction(name, scope, family_of(name) if opcode in ("fusion", "sort") else None)
 
     def launches(computation: str) -> Iterator[Instruction]:

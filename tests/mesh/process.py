@@ -1,0 +1,47 @@
+"""One of two processes of a mesh. It prints what it got as JSON."""
+
+import dataclasses
+import json
+import sys
+import time
+
+import jax
+
+import compiler
+from compiler.environment import join_processes
+from compiler.weights.checkpoint import Reader
+from tests.reference.agreement import SMALL
+from tests.runtime.checks import greedy
+
+PROMPTS = [list(range(start, start + 17)) for start in (0, 30, 60)]
+
+
+def work(folder, mesh, pause):
+    """`pause` slows one process down, wherever timing could change its schedule."""
+    model = compiler.compile(folder, **SMALL | {"max_sequences": 3, "kv_pages": 32}, mesh=mesh)
+    stream = model.stream(PROMPTS[0], greedy(40))
+    streamed = next(stream).tokens
+    time.sleep(pause)
+    batch = model.generate(PROMPTS, greedy(9))
+    streamed += next(stream).tokens
+    time.sleep(pause)
+    stream.close()
+    batch += model.generate([PROMPTS[1] + batch[1].tokens], greedy(9))
+    results = {"streamed": streamed, "batch": list(map(dataclasses.asdict, batch))}
+    return model, results | {"logits": model.logits(PROMPTS[2])[-1].tolist()}
+
+
+if __name__ == "__main__":
+    join_processes()
+    own, report, read, parts = jax.process_index(), [], Reader.read, []
+    Reader.read = lambda *arguments: parts.append(read(*arguments)) or parts[-1]
+    for folder, mesh in json.loads(sys.argv[1]):
+        model, results = work(folder, mesh, pause=own / 5)
+        try:
+            model.generate([[own]])
+        except compiler.RequestError as error:
+            results["error"] = str(error)
+        results["unseeded"] = model.generate([[1]], compiler.Sampling(max_tokens=20, temperature=5))[0].tokens
+        report.append(results | {"stats": model.stats(), "bytes_read": sum(part.nbytes for part in parts)})
+        parts.clear()
+    print("\n" + json.dumps(report))

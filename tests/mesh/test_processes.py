@@ -1,0 +1,62 @@
+"""Two real processes of two devices each, joined on loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from tests.mesh.process import work
+from tests.reference import families, tiny
+
+
+def run_two(cases):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    shared = os.environ | {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": "2",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+        "JAX_COORDINATOR_ADDRESS": address,
+        "JAX_COORDINATOR_BIND_ADDRESS": address,
+        "JAX_NUM_PROCESSES": "2",
+    }
+    command, root = [sys.executable, "-m", "tests.mesh.process", json.dumps(cases)], Path(__file__).parents[2]
+    processes = [
+        subprocess.Popen(command, cwd=root, env=shared | {"JAX_PROCESS_ID": own}, stdout=subprocess.PIPE, text=True)
+        for own in "01"
+    ]
+    try:
+        outputs = [process.communicate(timeout=300)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [0, 0]
+    return [json.loads(output.splitlines()[-1]) for output in outputs]
+
+
+def test_both_give_the_results_of_one_device(tmp_path):
+    cases = [
+        (str(tiny.gpt_oss(layers=2, width=64).write(tmp_path / "moe")), {"tensor": 2, "expert": 2}),
+        (str(families.write_checkpoint("llama", tmp_path / "dense")), {"tensor": 2}),
+    ]
+    first, second = run_two(cases)
+    stored = sum(shard.stat().st_size for shard in (tmp_path / "dense").glob("*.safetensors"))
+    assert 0.45 < first[1]["bytes_read"] / stored < 0.55
+    assert first == second
+    for (folder, _), results in zip(cases, first, strict=True):
+        with jax.default_device(jax.devices("cpu")[0]):
+            _, expected = work(folder, None, pause=0)
+        assert results["streamed"] == expected["streamed"]
+        np.testing.assert_allclose(results["logits"], expected["logits"], atol=1e-4)
+        for done, alone in zip(results["batch"], expected["batch"], strict=True):
+            assert done["tokens"] == alone["tokens"]
+            np.testing.assert_allclose(done["logprobs"], alone["logprobs"], atol=1e-4)
+        assert results["batch"][-1]["cached_tokens"] > 0
+        assert results["stats"]["pages_in_use"] == 0
+        assert "process 1 made another call than process 0" in results["error"]
