@@ -46,14 +46,14 @@ def fill_family(root: Node, config: Config, faults: Faults) -> Node:
 
     tables = {key: sections.pop(key).entries(faults) if key in sections else {} for key in _MERGED_DEPTH}
     scope = Scope(config, tables["defaults"], tables["let"], without_nulls(tables["supports"]), faults)
-    for name, allowed in scope.supports.items():
-        scope.fill(Node(f"${name}", allowed.start))  # Looking a name up checks it, and no op may do so.
-    faults.raise_any()
-
     ops, layer_types = tables["ops"], tables["layer_types"]
-    # The layers decide what else is computed, so nothing can be read past a fault in them.
-    layers = {"layers": _fill_layers(sections["layers"], scope)} if "layers" in sections else {}
-    faults.raise_any()
+    check_fields(ops, faults)
+    with faults.prerequisite():
+        for name, allowed in scope.supports.items():
+            scope.fill(Node(f"${name}", allowed.start))  # Looking a name up checks it, and no op may do so.
+    with faults.prerequisite():  # The layers decide what else is computed.
+        layers = {"layers": _fill_layers(sections["layers"], scope)} if "layers" in sections else {}
+    earlier = len(faults)
     spec = {key: layers.get(key) or scope.fill(node) for key, node in sections.items()}
     used = set(read_layers(spec["layers"], faults)) if "layers" in spec else set()
     for name, place in used:
@@ -64,8 +64,7 @@ def fill_family(root: Node, config: Config, faults: Faults) -> Node:
     spec["layer_types"] = scope.fill(Node(kept, root.place))
     blocks = [spec[key] for key in ("input", "layer_types", "output") if key in spec]
     spec["ops"] = Node(_fill_reachable(ops, blocks, scope), root.place)
-    incomplete = bool(faults)
-    check_fields(ops, faults)
+    incomplete = len(faults) > earlier
     if root.place.file.resolve() != bundled("families")["decoder"].resolve():  # It offers names to its heirs.
         introduced = {key: _introduced(table, inherited.get(key)) for key, table in tables.items()}
         check_names(introduced, tables, sections, names, faults)
@@ -115,16 +114,15 @@ def _fill_layers(node: Node, scope: Scope) -> Node:
     """Computes `type` once for each value of `layer`."""
     if not isinstance(run := node.value, dict) or run.keys() != {"type", "count"}:
         return scope.fill(node)
-    count = scope.fill(run["count"]).plain()
-    scope.faults.raise_any()
+    with scope.faults.prerequisite():
+        count = scope.fill(run["count"]).plain()
     if isinstance(count, bool) or count not in range(1, MAX_LAYERS + 1):
         message = f"`count` must be a whole number from 1 to {MAX_LAYERS:,}, not {show(count)}"
         raise scope.faults.fatal(run["count"].place, message)
     types = []
     for layer in range(int(count)):
-        if (name := scope.binding({"layer": layer}).fill(run["type"])).value is None:
-            scope.faults.raise_any()
-        types.append(name)
+        with scope.faults.prerequisite():
+            types.append(scope.binding({"layer": layer}).fill(run["type"]))
     return replace(node, value=types)
 
 

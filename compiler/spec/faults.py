@@ -1,7 +1,8 @@
 """Places in source files, and the faults found at them."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -38,8 +39,8 @@ class Faults:
         self.footnote = footnote
         self._found: set[tuple[Place, str]] = set()
 
-    def __bool__(self) -> bool:
-        return bool(self._found)
+    def __len__(self) -> int:
+        return len(self._found)
 
     def add(self, place: Place, message: str) -> None:
         self._found.add((place, message))
@@ -53,6 +54,14 @@ class Faults:
 
     def raise_any(self) -> None:
         if self._found:
+            raise self._error()
+
+    @contextmanager
+    def prerequisite(self) -> Iterator[None]:
+        """For work that nothing can be read past if it finds a fault. Faults from before it do not stop the rest."""
+        before = len(self)
+        yield
+        if len(self) > before:
             raise self._error()
 
     def _error(self) -> SpecError:

@@ -256,6 +256,12 @@ def test_a_family_reports_its_faults_together(derive):
         derive(LLAMA, family)
 
 
+def test_a_fault_in_a_familys_yaml_hides_no_other(derive):
+    family = "extends: llama\nvocab: 9\nvocab: 9\nhiden: 3\nops: {mlp: {width: -4, bais: true}}"
+    with pytest.raises(SpecError, match=r"(?s)already set.*mean `hidden`.*greater than 0.*mean `bias`"):
+        derive(LLAMA, family)
+
+
 def test_layer_types_that_a_config_names_need_no_mention(derive):
     family = "extends: llama\nlayers: $kinds\nlayer_types: {mixing: [attention], feeding: [mlp]}"
     assert len(derive(LLAMA | {"kinds": ["mixing"]}, family).layers) == 1

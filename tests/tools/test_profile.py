@@ -56,10 +56,10 @@ def test_time_goes_to_spec_paths_in_each_phase(profiles):
     assert mlp["flops_per_second"] * mlp["seconds"] == pytest.approx(2 * 3 * 64 * 64)
 
 
-def test_the_trace_names_programs_and_the_hosts_work(profiles):
+def test_the_trace_names_spec_paths_and_the_hosts_work(profiles):
     [trace] = profiles[0][0].glob("plugins/profile/*/perfetto_trace.json.gz")
     names = {event.get("name") for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]}
-    assert {"schedule", "collect", "step"} <= names
+    assert {"schedule", "collect", "step", "layers.0.mlp"} <= names
 
 
 def test_text_from_a_spec_stays_text(profiles):
@@ -75,6 +75,13 @@ def test_two_profiles_compare_node_by_node(profiles, tmp_path):
     assert [(before, change) for before, _, change in added] == [("0.0", f"+{after}") for _, after, _ in added] != []
     with pytest.raises(compiler.RequestError, match="not a profile's report"):
         compiler.compare(profiles[0][0], tmp_path)
+
+
+def test_a_trace_without_device_work_is_reported(profiles, tmp_path, monkeypatch):
+    model = compiler.compile(profiles[0][0].parent / "spec.yaml", "random", kernels="xla", kv_pages=4)
+    monkeypatch.setattr(attribute, "read_events", lambda *_: [])
+    with pytest.warns(UserWarning, match="none of the device's work"), model.profile(tmp_path):
+        model.logits([1])
 
 
 @needs_cuda_compiler

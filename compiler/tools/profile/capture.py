@@ -15,7 +15,8 @@ from compiler.runtime.scheduler import Step
 from compiler.tools.limits import measure_limits
 from compiler.tools.profile import attribute
 from compiler.tools.profile.page import render_page
-from compiler.tools.profile.report import phase_of, report_phases
+from compiler.tools.profile.perfetto import add_spec_track
+from compiler.tools.profile.report import locate, phase_of, report_phases
 from compiler.tools.profile.schedule import read_schedule
 from compiler.tools.profile.tables import REPORT_FILE, as_text
 
@@ -80,7 +81,8 @@ class Profile:
                 "CUPTI, some free memory, and no other profiler",
                 stacklevel=3,
             )
-        events = match(traced, list(map(name_of, keys)), schedules)
+        events = locate(self._program.graph, match(traced, list(map(name_of, keys)), schedules))
+        add_spec_track(trace.with_name("perfetto_trace.json.gz"), ((place.path, each.event) for place, each in events))
         only_decode = all(phase_of(each) == "decode" for each in steps)
         experts = counted["experts_touched"] / max(counted["expert_layers"], 1) if only_decode else 0
         return {

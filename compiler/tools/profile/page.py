@@ -1,6 +1,5 @@
 """The report as one HTML page with no scripts and no links. Jinja escapes all text that came from a spec."""
 
-import itertools
 import math
 from importlib import resources
 from typing import Any
@@ -9,7 +8,8 @@ import jinja2
 
 from compiler.tools.profile.tables import COLUMNS, cells, summary
 
-_PALETTE = "#4269d0", "#efb118", "#ff725c", "#3ca951", "#a463f2", "#6cc5b0", "#ff8ab7", "#97bbf5", "#9c6b4e", "#9498a0"
+_PALETTE = "#4269d0", "#efb118", "#ff725c", "#3ca951", "#a463f2", "#6cc5b0", "#ff8ab7", "#97bbf5", "#9c6b4e"
+_MINOR = "#9498a0"
 _TIMELINE_LINES = 8
 
 
@@ -19,7 +19,7 @@ def render_page(report: dict[str, Any]) -> str:
     template = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(source)
     return template.render(
         report,
-        colors=dict(zip(kinds, itertools.cycle(_PALETTE))),
+        colors=dict.fromkeys(kinds, _MINOR) | dict(zip(kinds, _PALETTE, strict=False)),
         columns=COLUMNS,
         cells=cells,
         summary=summary,

@@ -24,6 +24,9 @@ class Place(NamedTuple):
     kind: str
 
 
+type Located = tuple[Place, Attributed]
+
+
 @dataclass
 class _Total:
     seconds: float = 0.0
@@ -36,13 +39,12 @@ def phase_of(step: Step) -> str:
 
 
 def report_phases(
-    program: Program, steps: Sequence[Step], events: Iterable[Attributed], limits: Limits, experts: float
+    program: Program, steps: Sequence[Step], events: Sequence[Located], limits: Limits, experts: float
 ) -> dict[str, Any]:
     """`steps` has the step of each launch. `experts` is how many a layer touched in a decode step, if that is known."""
-    locate, by_step = _locator(program.graph), defaultdict(list)
-    for each in events:
-        if steps:
-            by_step[id(steps[each.launch or 0])].append((locate(each.scope), each))
+    by_step = defaultdict(list)
+    for place, each in events if steps else ():
+        by_step[id(steps[each.launch or 0])].append((place, each))
     traced, phases = [step for step in {id(step): step for step in steps}.values() if by_step[id(step)]], {}
     ends = [max(e.event.start + e.event.seconds for _, e in by_step[id(step)]) for step in traced]
     # A step's time starts where the one before ended, so waiting for the host counts as its idle time.
@@ -68,7 +70,7 @@ def report_phases(
     return phases
 
 
-def _locator(graph: Graph) -> Callable[[str], Place]:
+def locate(graph: Graph, events: Iterable[Attributed]) -> list[Located]:
     kinds = {(path, node.name): type(node.op).__name__ for path, block in graph.blocks for node in block}
     readers = {  # Of a tied table's two, the head wins: a lookup keeps its scope.
         weight.within(path).name: Place(f"{path}.{node.owner}", type(node.op).__name__)
@@ -77,7 +79,7 @@ def _locator(graph: Graph) -> Callable[[str], Place]:
         for _, weight in node.weights
     }
 
-    def locate(scope: str) -> Place:
+    def place_of(scope: str) -> Place:
         if (found := _WEIGHT.match(scope)) and found[1] in readers:
             return readers[found[1]]
         if found := _NODE.search(scope):
@@ -87,7 +89,7 @@ def _locator(graph: Graph) -> Callable[[str], Place]:
         name = f"({found[1]})" if (found := _RUNTIME.search(scope)) else _UNATTRIBUTED
         return Place(name, name)
 
-    return locate
+    return [(place_of(each.scope), each) for each in events]
 
 
 def _add_costs(totals: dict[Place, _Total], program: Program, step: Step, limits: Limits, experts: float) -> int:
@@ -126,7 +128,7 @@ def _rows(totals: dict[Place, _Total], steps: int, key: Callable[[Place], str]) 
     return sorted(rows, key=lambda row: -row["seconds"])
 
 
-def _busy_seconds(events: Sequence[tuple[Place, Attributed]]) -> float:
+def _busy_seconds(events: Sequence[Located]) -> float:
     """Events may overlap."""
     busy = reached = 0.0
     for _, (event, *_) in events:
@@ -135,7 +137,7 @@ def _busy_seconds(events: Sequence[tuple[Place, Attributed]]) -> float:
     return busy
 
 
-def _timeline(events: Sequence[tuple[Place, Attributed]]) -> list[dict[str, Any]]:
+def _timeline(events: Sequence[Located]) -> list[dict[str, Any]]:
     began = events[0][1].event.start
     return [
         {"start": each.event.start - began, "seconds": each.event.seconds, "kernel": each.event.name, **place._asdict()}
