@@ -46,9 +46,12 @@ def explain(
     return Explanation(resolve(spec, weights)[0], device, batch, length, **options)
 
 
-def lower(spec: Name, **options: Unpack[Requested]) -> Program:
-    """The program for a spec. It needs no weights, and none of the devices that `kernels` and `mesh` ask for."""
-    resolved, _ = resolve(spec, "random")
+def lower(spec: Name, *, weights: Name = "random", **options: Unpack[Requested]) -> Program:
+    """The program for a spec. It needs no weights, and none of the devices that `kernels` and `mesh` ask for.
+
+    Only a family file needs `weights`, for their `config.json`.
+    """
+    resolved, _ = resolve(spec, weights)
     settled = resolve_options(resolved, default_device(), **options)
     return Program(resolved, settled, Devices.find(settled.mesh), formats={})
 
@@ -71,7 +74,7 @@ def compile(spec: Name = None, weights: Name = None, **options: Unpack[Requested
         )
     devices = Devices.find(settled.mesh)
     devices.require()
-    if device.platform == "gpu":
+    if device.platform == "gpu" and not devices.spans_processes:  # Processes can hang unless all hit it, or none.
         enable_compile_cache()
     vocabulary, binding = load_vocabulary(files), bind(resolved, files) if files else None
     program = Program(resolved, settled, devices, binding.formats if binding else {})

@@ -7,7 +7,7 @@ import sys
 import time
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 from typer import Argument, Option
@@ -168,10 +168,12 @@ def bench(
 
     from compiler.tools.bench import Work, as_table, bench
 
-    works, began = [Work.parse(text) for text in work or ["1x64+1024"]], time.perf_counter()
+    works, began = [Work.parse(text) for text in work or ()], time.perf_counter()
     model, sampling = _load(command.params | {"prefix_cache": False})
-    report = bench(model, works, sampling, startup=time.perf_counter() - began)
-    Console().print(as_table(report))
+    report = bench(
+        model, works or [Work(1, 64, 1024).fitted(model.program)], sampling, startup=time.perf_counter() - began
+    )
+    Console(markup=False, emoji=False).print(as_table(report))
     if out:
         out.parent.mkdir(parents=True, exist_ok=True)
         out.write_text(json.dumps(report, indent=2) + "\n")
@@ -230,8 +232,7 @@ def profile(
     asked = Work.parse(work) if work else None
     weights = weights or (None if resolve(spec, None)[1] else "random")
     model, _ = _load(command.params | {"weights": weights, "prefix_cache": False})
-    half = max(1, model.program.cache_plan.longest // 2)
-    chosen = asked or Work(1, min(1024, half), min(33, half))
+    chosen = asked or Work(1, 1024, 33).fitted(model.program)
     chosen.check(model.program)
     prompts, sampling = chosen.prompts(model.program.spec.vocab), compiler.Sampling(chosen.reply, ignore_eos=True)
     model.generate(prompts, sampling)  # Compiles, outside the trace.
@@ -254,9 +255,16 @@ def main() -> None:
     try:
         app(prog_name="specjit")
     except (compiler.Error, OSError) as error:
-        sys.exit(f"error: {error}")
+        _fail(str(error))
     except UnicodeDecodeError as error:
-        sys.exit(f"error: the input is not {error.encoding} text, at byte {error.start}; convert it")
+        _fail(f"the input is not {error.encoding} text, at byte {error.start}; convert it")
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr, flush=True)
+    if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
+        os._exit(1)  # An orderly exit would wait for the other processes, which are waiting for this one.
+    sys.exit(1)
 
 
 def _load(given: dict[str, Any]) -> "tuple[compiler.Model, compiler.Sampling]":

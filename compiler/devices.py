@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from compiler.errors import CapabilityError
@@ -46,7 +46,7 @@ class Devices:
 
     @classmethod
     def absent(cls, first: jax.Device, shape: MeshShape | None) -> Self:
-        return cls(first, shape and AbstractMesh(tuple(shape), AXES))
+        return cls(first, shape and AbstractMesh(tuple(shape), AXES, (AxisType.Auto,) * len(AXES)))
 
     def require(self) -> None:
         if not isinstance(self.mesh, AbstractMesh):
@@ -55,7 +55,8 @@ class Devices:
         found, processes = jax.device_count(platform), jax.process_count(platform)
         if found >= needed:
             raise CapabilityError(f"a mesh of {needed} cannot take equally many devices from {processes} processes")
-        more = f"set JAX_NUM_CPU_DEVICES={needed}" if platform == "cpu" else "join more with jax.distributed.initialize"
+        each = -(-needed // processes)
+        more = f"set JAX_NUM_CPU_DEVICES={each}" if platform == "cpu" else "join more with jax.distributed.initialize"
         raise CapabilityError(f"the mesh needs {needed} devices, but JAX has {found}; use a smaller mesh, or {more}")
 
     @property

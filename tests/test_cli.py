@@ -34,10 +34,25 @@ def test_import_check_and_generate_a_batch_of_ids(tiny_gpt_oss, tmp_path):
     assert [json.loads(line)["tokens"] for line in lines] == [record["greedy"][:3]] * 2
 
 
+def test_the_interpreter_waits_for_a_worker_that_frees_its_model(tiny_gpt_oss):
+    """XLA crashes if a thread frees its objects during the exit. A slow finaliser holds the worker there."""
+    code = f"""
+import threading, time, weakref, compiler
+model = compiler.compile({str(tiny_gpt_oss)!r}, kv_pages=4)
+held = weakref.ref(model._engine, lambda _: (time.sleep(1), print("freed by", threading.current_thread().name)))
+model._engine._post(lambda: time.sleep(0.2))
+del model
+time.sleep(0.5)
+"""
+    result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stdout) == (0, "freed by specjit engine\n")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["check", "gpt-oss-2b"], "gpt-oss-20b"),
+        (["check", "https://huggingface.co/owner/model/tree/main"], "id, `owner/model`"),
         (["generate", "gpt-oss-20b", "Hello"], "needs weights"),
         (["generate", "gpt-oss-20b", "Hello", "--top-p", "2"], "top_p"),
         (["generate", "gpt-oss-20b", "Hello", "--ids"], "token ids"),

@@ -13,6 +13,7 @@ from compiler.devices import Devices
 from compiler.errors import CapabilityError
 from compiler.graph.mesh import AXES, MeshShape
 from compiler.kv.sizing import Budget
+from compiler.spec.faults import suggest
 from compiler.spec.tree import Spec
 
 type Kernels = Literal["auto", "pallas", "xla"]
@@ -51,7 +52,7 @@ class Options:
 
 def resolve_options(spec: Spec, device: jax.Device, **given: Unpack[Requested]) -> Options:
     if unknown := given.keys() - Requested.__optional_keys__:
-        raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(Requested.__annotations__)}")
+        raise CapabilityError(f"unknown option `{min(unknown)}`; {suggest(min(unknown), Requested.__annotations__)}")
     kernels, prefix_cache = given.get("kernels", "auto"), given.get("prefix_cache", True)
     if kernels not in ("auto", "pallas", "xla"):
         raise CapabilityError(f"kernels={kernels!r} is unknown; use 'auto', 'pallas' or 'xla'")

@@ -28,6 +28,7 @@ from compiler.runtime.scheduler import Scheduler, Step
 from compiler.runtime.sequence import Sequence
 
 _POLL_SECONDS = 0.1
+_WORKER_NAME = "specjit engine"
 
 type News = Piece | Scored | None
 """Part of a streamed reply, a chunk of a scoring sequence's results, or nothing but a chance to show progress."""
@@ -105,10 +106,8 @@ class Engine:
             self._on_worker(self.executor.rehearse)
 
     def close(self) -> None:
-        """Cancel everything, and wait for the worker. It must not be inside XLA when the interpreter exits."""
-        if worker := self._worker:
+        if self._worker:
             self._post(lambda: self._abort(RuntimeError("the interpreter is shutting down")))
-            worker.join()
 
     def _hear(self, call: Call) -> News | BaseException:
         try:
@@ -141,7 +140,7 @@ class Engine:
             if self._worker and self._worker.is_alive():
                 return
             try:
-                self._worker = threading.Thread(target=self._work, name="specjit engine", daemon=True)
+                self._worker = threading.Thread(target=self._work, name=_WORKER_NAME, daemon=True)
                 self._worker.start()
                 return
             except RuntimeError:  # Early Python 3.12 starts no thread once the main one has returned.
@@ -251,5 +250,9 @@ _ENGINES: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 @atexit.register
 def _close_engines() -> None:
+    """No worker may be inside XLA at exit. That includes one that is done, and is freeing its engine's arrays."""
     for engine in list(_ENGINES):
         engine.close()
+    for thread in threading.enumerate():
+        if thread.name == _WORKER_NAME and thread.is_alive():
+            thread.join()

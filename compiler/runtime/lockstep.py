@@ -11,21 +11,30 @@ from collections.abc import Generator
 
 import numpy as np
 
-from compiler.errors import RequestError
+from compiler.errors import CapabilityError, RequestError
+from compiler.lower.program import Program, Weights
 from compiler.runtime.engine import Call, Engine, News
 
 
 class LockstepEngine(Engine):
-    _awaited: tuple[Call, int] = Call({}), 0
-    """A call, and how much of its news the caller wants by now."""
-    _caller: threading.Thread | None = None
+    def __init__(self, program: Program, weights: Weights) -> None:
+        super().__init__(program, weights)
+        self._awaited: tuple[Call, int] = Call({}), 0
+        """A call, and how much of its news the caller wants by now."""
+        self._callers: dict[Call, threading.Thread] = {}
+        if differing := self._compare((program.spec, program.options))[0]:
+            raise CapabilityError(f"process {differing} compiled another spec or other options than process 0")
 
     def serve(self, call: Call) -> Generator[News]:
         with self._handover:
-            if self._caller not in (None, threading.current_thread()) and (self._calls or self._inbox):
+            if set(self._callers.values()) - {threading.current_thread()}:
                 raise RequestError("calls from several threads cannot overlap on a mesh that spans processes")
-            self._caller = threading.current_thread()
-        yield from super().serve(call)
+            self._callers[call] = threading.current_thread()
+        try:
+            yield from super().serve(call)
+        finally:
+            with self._handover:
+                del self._callers[call]
 
     def _hear(self, call: Call) -> News | BaseException:
         awaited = call, call.heard + 1
@@ -39,16 +48,20 @@ class LockstepEngine(Engine):
     def _accept(self, call: Call) -> None:
         """Requests without a seed get theirs from the first process."""
         requests = [(each.tokens, each.limit, each.sampling, each.scoring) for each in call.replies]
-        state = self.counters["steps"], len(self._calls)
-        digest = hashlib.blake2b(repr((requests, state)).encode(), digest_size=8).digest()
-        own = np.frombuffer(digest + secrets.token_bytes(8), np.uint32)
-        digests, seeds = self.executor.devices.from_every_process(own).view(np.uint64).T
-        if differing := np.flatnonzero(digests != digests[0]).tolist():
-            advice = "every process must make the same calls in the same order, and read its streams equally far"
-            call.tell(RequestError(f"process {differing[0]} made another call than process 0; {advice}"))
+        differing, seed = self._compare((requests, self.counters["steps"], len(self._calls)))
+        if differing:
+            advice = "every process must make the same calls in the same order"
+            call.tell(RequestError(f"process {differing} made another call than process 0; {advice}"))
             self._end(call)
             return
         for index, sequence in enumerate(call.replies):
             if sequence.sampling.seed is None:
-                sequence.seed = int(seeds[0]) + index
+                sequence.seed = seed + index
         super()._accept(call)
+
+    def _compare(self, value: object) -> tuple[int, int]:
+        """The first process whose value differs from that of process 0, or else 0; and a random number for all."""
+        digest = hashlib.blake2b(repr(value).encode(), digest_size=8).digest()
+        own = np.frombuffer(digest + secrets.token_bytes(8), np.uint32)
+        digests, seeds = self.executor.devices.from_every_process(own).view(np.uint64).T
+        return int(np.argmax(digests != digests[0])), int(seeds[0])

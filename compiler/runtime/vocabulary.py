@@ -7,6 +7,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from compiler.errors import CheckpointError, RequestError
+from compiler.token_ids import is_integer
 from compiler.weights.files import Files
 
 
@@ -49,16 +50,20 @@ def load_vocabulary(files: Files | None) -> Vocabulary:
     ends = [source.get("eos_token_id") for source in sources]
     if tokenizer and "eos_token" in special:
         ends.append(tokenizer.token_to_id(special["eos_token"]))
-    end_tokens = frozenset(
-        token for ids in ends if ids is not None for token in (ids if isinstance(ids, list) else [ids])
-    )
+    end_tokens = [token for ids in ends if ids is not None for token in (ids if isinstance(ids, list) else [ids])]
+    if wrong := [token for token in end_tokens if not is_integer(token)]:
+        raise CheckpointError(f"{files.name}: eos_token_id must be a token id or a list of them, not {wrong[0]!r}")
+    return Vocabulary(tokenizer, frozenset(end_tokens), _chat_template(files, settings), special)
 
-    template = _text(files, "chat_template.jinja") or (settings | _json(files, "chat_template.json")).get(
-        "chat_template"
-    )
-    if isinstance(template, list):
-        template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
-    return Vocabulary(tokenizer, end_tokens, template, special)
+
+def _chat_template(files: Files, settings: dict[str, Any]) -> str | None:
+    stored = _text(files, "chat_template.jinja") or (settings | _json(files, "chat_template.json")).get("chat_template")
+    match stored:
+        case str() | None:
+            return stored
+        case list() if all(isinstance(each, dict) and isinstance(each.get("template"), str) for each in stored):
+            return next((each["template"] for each in stored if each.get("name") == "default"), None)
+    raise CheckpointError(f"{files.name}: chat_template must be text, or a list of entries with a name and a template")
 
 
 def _tokenizer(files: Files) -> Tokenizer | None:

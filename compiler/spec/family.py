@@ -115,10 +115,11 @@ def _fill_layers(node: Node, scope: Scope) -> Node:
     if not isinstance(run := node.value, dict) or run.keys() != {"type", "count"}:
         return scope.fill(node)
     with scope.faults.prerequisite():
-        count = scope.fill(run["count"]).plain()
+        filled = scope.fill(run["count"])
+    count = filled.plain()
     if isinstance(count, bool) or count not in range(1, MAX_LAYERS + 1):
         message = f"`count` must be a whole number from 1 to {MAX_LAYERS:,}, not {show(count)}"
-        raise scope.faults.fatal(run["count"].place, message)
+        raise scope.faults.fatal(filled.place, message)
     types = []
     for layer in range(int(count)):
         with scope.faults.prerequisite():

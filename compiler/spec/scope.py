@@ -35,6 +35,8 @@ class Scope:
     local: dict[str, Any] = field(default_factory=dict)
     _meter: _Meter = field(default_factory=_Meter)
     _known: dict[str, Any] = field(default_factory=dict, init=False)
+    _origins: dict[str, Place] = field(default_factory=dict, init=False)
+    """For a name, the first setting of the config that went into its value."""
     _pending: list[str] = field(default_factory=list, init=False)
 
     def binding(self, names: dict[str, Any]) -> "Scope":
@@ -47,9 +49,9 @@ class Scope:
             case str(text) if text.startswith("$"):
                 self._meter.steps += len(text) // 8  # Roughly the expression's number of operations.
                 try:
-                    return replace(
-                        self._node(evaluate(text[1:], self._lookup), node.place, 0), key_place=node.key_place
-                    )
+                    value = evaluate(text[1:], self._lookup)
+                    copied = text[1:] not in self.let and self._origins.get(text[1:])  # Then a fault is the config's.
+                    return replace(self._node(value, copied or node.place, 0), key_place=node.key_place)
                 except ExpressionError as error:
                     self.faults.add(node.place, str(error))
                 except _ReportedError:
@@ -69,11 +71,13 @@ class Scope:
 
     def _lookup(self, name: str) -> Any:
         value = self._value(name)
+        if name in self._origins and self._pending:
+            self._origins.setdefault(self._pending[-1], self._origins[name])
         if allowed := self.supports.get(name):
             values = [item.plain() for item in allowed.items()]
             if value not in values:
                 self.faults.add(
-                    self.config.place_of(name) or allowed.start,
+                    self.config.place_of(name) or self._origins.get(name) or allowed.start,
                     f"`{name}` is {show(value)}, which is not supported; it can be {', '.join(map(show, values))}",
                 )
         return value
@@ -87,6 +91,8 @@ class Scope:
         # As in transformers, null asks for a derived default (`head_dim`) but switches a constant one off.
         derived = default is not None and str(default.value).startswith("$")
         if name in self.config.values and not (derived and self.config.values[name] is None):
+            if self.config.values[name] is not None and (place := self.config.place_of(name)):
+                self._origins[name] = place
             return self.config.values[name]
         if default is None:
             raise ExpressionError(self._unknown(name))

@@ -12,6 +12,7 @@ from rich.table import Table
 
 from compiler.devices import default_device
 from compiler.errors import RequestError
+from compiler.graph.mesh import MeshShape
 from compiler.lower.program import Program
 from compiler.runtime.model import Model
 from compiler.runtime.request import Sampling
@@ -38,6 +39,12 @@ class Work(NamedTuple):
 
     def prompts(self, vocab: int) -> list[list[int]]:
         return np.random.default_rng(self).integers(0, vocab, (self.requests, self.prompt)).tolist()
+
+    def fitted(self, program: Program) -> Self:
+        """Shortened if need be, for a default."""
+        half = max(1, program.cache_plan.longest // 2)
+        fits = self.prompt + self.reply <= program.cache_plan.longest
+        return self if fits else self._replace(prompt=min(self.prompt, half), reply=min(self.reply, half))
 
     def check(self, program: Program) -> None:
         if self.prompt + self.reply > (longest := program.cache_plan.longest):
@@ -117,10 +124,10 @@ def _least_seconds(program: Program, work: Work, limits: Limits, experts: float)
 
 
 def as_table(report: dict[str, Any]) -> Table:
-    bandwidth, rate = report["limits"].values()
+    (bandwidth, rate), mesh = report["limits"].values(), MeshShape(**report["mesh"])
     table = Table(
         *("Work", "Seconds", "ms/step", "Out tokens/s", "In tokens/s", "Experts", "Of limit"),
-        title=f"{report['spec']} on {report['device']}",
+        title=f"{report['spec']} on {report['device']}" + f" ({mesh})" * (mesh.size > 1),
         caption=f"Limits: {bandwidth / 1e9:,.0f} GB/s, {rate / 1e12:,.2f} TFLOP/s. "
         f"Compile to first token: {report['compile_to_first_token_seconds']:.1f} s.",
     )

@@ -15,7 +15,10 @@ def check(source: str, weights: str | None) -> str:
     if files is None:
         return summary
 
-    from compiler.weights.binding import layout_of  # Imports NumPy, which a spec alone does without.
+    # These import NumPy and tokenizers, which a spec alone does without.
+    from compiler.runtime.vocabulary import load_vocabulary
+    from compiler.weights.binding import layout_of
 
     layout = layout_of(spec, files)
+    load_vocabulary(files)
     return f"{summary}\n{files.name} holds every parameter{f', in the {layout} layout' if layout else ''}."

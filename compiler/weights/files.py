@@ -54,6 +54,8 @@ def locate(name: str | os.PathLike[str]) -> Files:
         raise CheckpointError(f"{path} is a file; pass the folder that holds the checkpoint: {path.parent}")
     if isinstance(name, str) and _HUB_ID.fullmatch(name):
         return _Repository(name)
+    if page := re.match(rf"https?://(?:huggingface|hf)\.co/({_HUB_ID.pattern})", str(name)):
+        raise CheckpointError(f"`{name}` is a web address; pass the model's id, `{page[1]}`")
     raise CheckpointError(f"`{name}` is not a folder, nor a Hugging Face id of the form `owner/model`")
 
 

@@ -41,6 +41,8 @@ def _interpret(spec: Name, weights: Name) -> tuple[Name, Path | None, Files | No
 
 def _is_checkpoint(spec: str | os.PathLike[str]) -> bool:
     path = Path(spec).expanduser()
+    if path.suffix in (".safetensors", ".gguf", ".bin") or "://" in str(spec):
+        return True  # Not a usable one, but `locate` has the remedy.
     if not isinstance(spec, str):
         return path.is_dir()
     if spec in ("", *bundled_specs()):

@@ -19,6 +19,8 @@ defaults:
   quantization: null
   quantization_config: $quantization
   compression_config: null
+  dual_chunk_attention_config: null
+  rope_interleaved: false
 
 supports:
   rope_type: [default, linear, llama3, yarn, longrope]
@@ -26,6 +28,8 @@ supports:
   is_causal: [true]
   quant_method: [null]
   compression_config: [null]
+  dual_chunk_attention_config: [null]
+  rope_interleaved: [false]
   rope_per_layer_type: [false]
 
 let:

@@ -27,7 +27,7 @@ def test_the_step_holds_the_kernels_and_updates_the_cache_in_place(rows, attenti
     calls = kernel_calls(text)
     assert [calls[name] for name in (attention, "rotate_and_store", "mxfp4_matmul_silu", "mxfp4_matmul")] == [24] * 4
     assert len(re.findall("(?:may|must)-alias", text.partition("\n")[0])) == len(jax.tree.leaves(program.abstract_kv))
-    assert memory.alias_bytes_per_device == bytes_per_device(program.abstract_kv)
+    assert memory.alias_size_in_bytes == bytes_per_device(program.abstract_kv)
     assert cache_copies(text, program) == []
     assert "%dynamic_slice_fusion" not in text, "a kernel would get a view that may be misaligned"
-    assert bytes_per_device(program.abstract_weights) + memory.temp_bytes_per_device < 14.2e9
+    assert bytes_per_device(program.abstract_weights) + memory.temp_size_in_bytes < 14.2e9

@@ -9,6 +9,7 @@ import compiler
 from compiler.devices import Devices, bytes_per_device, default_device
 from compiler.lower.options import resolve_options
 from compiler.lower.program import Program
+from compiler.spec.bundled import bundled
 from compiler.weights.binding import bind
 from compiler.weights.load import load_weights
 from compiler.weights.sources import resolve
@@ -55,7 +56,7 @@ def test_the_xla_step_aliases_every_kv_array_and_copies_none(tiny_gpt_oss, kv_dt
     program = compiler.lower(tiny_gpt_oss, kernels="xla", kv_pages=1009, kv_dtype=kv_dtype)
     arguments = program.abstract_weights, program.abstract_kv, program.batch([[1, 2, 3], [4]])
     compiled = jax.jit(program.step, donate_argnums=1).lower(*arguments).compile()
-    assert compiled.memory_analysis().alias_bytes_per_device == bytes_per_device(program.abstract_kv)
+    assert compiled.memory_analysis().alias_size_in_bytes == bytes_per_device(program.abstract_kv)
     assert cache_copies(compiled.as_text(), program) == []
 
 
@@ -120,6 +121,7 @@ def test_lower_stays_a_function_beside_its_package():
         {"mesh": {"data": 2}},
         {"mesh": {"tensor": 0}},
         {"mesh": 4},
+        {"kv_page": 4},
         {"prefix_cache": "no"},
     ],
     ids=str,
@@ -127,6 +129,10 @@ def test_lower_stays_a_function_beside_its_package():
 def test_a_bad_option_is_named(option):
     with pytest.raises(compiler.CapabilityError, match=next(iter(option))):
         compiler.lower("gpt-oss-20b", **option)
+
+
+def test_a_family_is_lowered_with_the_config_of_its_weights(tiny_gpt_oss):
+    assert compiler.lower(bundled("families")["gpt_oss"], weights=tiny_gpt_oss).spec.hidden == 128
 
 
 def test_a_spec_alone_has_no_weights():

@@ -3,9 +3,11 @@
 import dataclasses
 import json
 import sys
+import threading
 import time
 
 import jax
+import pytest
 
 import compiler
 from compiler.environment import join_processes
@@ -41,7 +43,16 @@ if __name__ == "__main__":
             model.generate([[own]])
         except compiler.RequestError as error:
             results["error"] = str(error)
+        for _ in range(4):  # Threads may take turns.
+            thread = threading.Thread(target=lambda model=model: next(model.stream([1], greedy(9))))
+            thread.start()
+            thread.join()
         results["unseeded"] = model.generate([[1]], compiler.Sampling(max_tokens=20, temperature=5))[0].tokens
         report.append(results | {"stats": model.stats(), "bytes_read": sum(part.nbytes for part in parts)})
         parts.clear()
+    with model.profile(f"{folder}/profile{own}") as profile:
+        model.generate([[1]], greedy(2))
+    assert profile.report["phases"]
+    with pytest.raises(compiler.CapabilityError, match="process 1 compiled another spec or other options"):
+        compiler.compile(folder, **SMALL, mesh=mesh, prefix_cache=own == 0)
     print("\n" + json.dumps(report))

@@ -54,6 +54,12 @@ def test_explain_gives_memory_and_exchanges_for_each_device():
     assert "Each device sends 9.875 MB" in str(explanation) and "sends" not in str(alone)
 
 
+@needs_cuda_compiler
+def test_emit_compiles_for_absent_devices(tiny_gpt_oss, tmp_path):
+    compiler.explain(tiny_gpt_oss, kv_pages=8, mesh={"tensor": 2, "expert": 8}).emit(tmp_path)
+    assert "all-reduce" in (tmp_path / "step.hlo").read_text()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("mesh", [{"tensor": 4}, {"tensor": 2, "expert": 2}], ids=str)
 def test_the_first_devices_share_on_the_kernels(mesh, tmp_path):

@@ -47,7 +47,7 @@ def test_both_give_the_results_of_one_device(tmp_path):
     ]
     first, second = run_two(cases)
     stored = sum(shard.stat().st_size for shard in (tmp_path / "dense").glob("*.safetensors"))
-    assert 0.45 < first[1]["bytes_read"] / stored < 0.55
+    assert all(0.45 < report[1].pop("bytes_read") / stored < 0.55 for report in (first, second))
     assert first == second
     for (folder, _), results in zip(cases, first, strict=True):
         with jax.default_device(jax.devices("cpu")[0]):

@@ -116,6 +116,8 @@ def test_bad_messages_are_named(vocabulary, messages, message):
             "{% set r = range(99999) %}{% for _ in r %}{% for _ in r %}{% endfor %}{% endfor %}",
             "5 s",
         ),
+        ("generation_config.json", '{"eos_token_id": "13"}', "not '13'"),
+        ("chat_template.json", '{"chat_template": [7]}', "must be text"),
         ("tokenizer.json", "{", "not a tokenizer"),
         ("generation_config.json", "{,}", "not valid JSON"),
     ],

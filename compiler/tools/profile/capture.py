@@ -74,8 +74,10 @@ class Profile:
             warnings.warn("the model ran no step inside the profile, so its report is empty", stacklevel=3)
         schedules = {name_of(key): read_schedule(executor.programs[key].as_text() or "") for key in set(keys)}
         trace = max(self._folder.glob("plugins/profile/*/*.xplane.pb"), key=lambda path: path.stat().st_mtime)
-        match = attribute.by_order if self._device.platform == "gpu" else attribute.by_name
-        if not (traced := attribute.read_events(trace, self._device.local_hardware_id)) and steps:
+        on_gpu = self._device.platform == "gpu"
+        match = attribute.by_order if on_gpu else attribute.by_name
+        ordinal = self._device.local_hardware_id if on_gpu else self._device.id
+        if not (traced := attribute.read_events(trace, ordinal)) and steps:
             warnings.warn(
                 "the trace holds none of the device's work, so the report is empty; on a GPU the profiler needs "
                 "CUPTI, some free memory, and no other profiler",
