@@ -34,8 +34,8 @@ def _shard_block(block: Block, mesh: MeshShape) -> Block:
         match node.op:
             case ir.Experts() if mesh.size > 1:
                 block = _shard_experts(block, node, mesh)
-            case ir.Attend(cache, heads) if mesh.tensor > 1:
-                block = _shard_attention(block, node, heads, cache, mesh.tensor)
+            case ir.Attend() as op if mesh.tensor > 1:
+                block = _shard_attention(block, node, op, mesh.tensor)
             case ir.Activate() if mesh.tensor > 1:
                 width = _share(node.width, mesh.tensor)
                 block = _update(block, *(_narrowed(part, width) for part in (*producers(block, node), node)))
@@ -47,9 +47,8 @@ def _shard_block(block: Block, mesh: MeshShape) -> Block:
     return block
 
 
-def _shard_attention(block: Block, attend: Node, heads: int, cache: ir.Cache, devices: int) -> Block:
-    assert isinstance(attend.op, ir.Attend)
-    copies = max(1, devices // cache.heads)
+def _shard_attention(block: Block, attend: Node, op: ir.Attend, devices: int) -> Block:
+    cache, copies = op.cache, max(1, devices // op.cache.heads)
     own = replace(cache, heads=cache.heads * copies // devices)
     queries, store = producers(block, attend)
     for last, sharing in zip((queries, *producers(block, store)), (1, copies, copies), strict=True):
@@ -63,7 +62,7 @@ def _shard_attention(block: Block, attend: Node, heads: int, cache: ir.Cache, de
                 case _:
                     node = _narrowed(node, width, sharing)
             block = _update(block, node)
-    op, width = replace(attend.op, cache=own, heads=heads // devices), attend.width // devices
+    op, width = replace(op, cache=own, heads=op.heads // devices), attend.width // devices
     attend = replace(_cut(attend, "sinks", 0, "tensor", op.heads), op=op, width=width)
     return _shard_inputs(_update(block, replace(store, op=ir.Store(own)), attend), attend.name, width)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from pallas_kernels.hopper import Backend
 from pallas_kernels.matmul import hopper, reference
-from pallas_kernels.matmul.problem import Activation, Matrices, Tiles
+from pallas_kernels.matmul.problem import Activation, Matrices, Tiles, count_tiles
 from pallas_kernels.matmul.tiling import choose_tiling
 
 __all__ = ["Activation", "Matrices", "Tiles", "grouped_matmul"]
@@ -38,9 +38,7 @@ def grouped_matmul(
         return reference.multiply(inputs, matrices, tiles, targets, out=out, activation=activation)
     if matrices.packed:
         inputs = inputs.astype(jnp.bfloat16)  # MXFP4's scales reach far past float16's range.
-    tiling = tiling or choose_tiling(
-        matrices, inputs.shape[1], tiles=rows // inputs.shape[1] if targets is None else len(targets), split=split
-    )
+    tiling = tiling or choose_tiling(matrices, inputs.shape[1], tiles=count_tiles(inputs, targets, rows), split=split)
     return hopper.multiply(
         inputs, matrices, tiles, targets, out=out, activation=activation, tiling=tiling, backend=backend
     )

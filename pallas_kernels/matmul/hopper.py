@@ -19,7 +19,7 @@ from pallas_kernels.fragments import store_columns, swap_halves
 from pallas_kernels.hopper import Backend, Ref, Stages, along_rows, divide
 from pallas_kernels.matmul import mxfp4
 from pallas_kernels.matmul.mxfp4 import BLOCK, BLOCK_ROWS
-from pallas_kernels.matmul.problem import Activation, Matrices, Tiles
+from pallas_kernels.matmul.problem import Activation, Matrices, Tiles, count_tiles
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def multiply(
 ) -> jax.Array:
     (outputs, depth), packed, consumers = matrices.sizes, matrices.packed, tiling.warpgroups
     shared_inputs, width = len(inputs) == 1, inputs.shape[1]
-    most_tiles = out.shape[0] // width if targets is None else len(targets)
+    most_tiles = count_tiles(inputs, targets, out.shape[0])
     columns, steps = outputs // (BLOCK * consumers), -(-depth // (BLOCK * tiling.depth * tiling.splits))
     blocks = min(most_tiles * tiling.splits * columns, hopper.MULTIPROCESSORS * tiling.blocks_per_multiprocessor)
     narrower = tiling.narrower if tiles and tiles.counts is not None else ()

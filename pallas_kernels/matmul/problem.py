@@ -41,6 +41,11 @@ class Tiles(NamedTuple):
     """Its first element says how many leading tiles matter. None if all do, which spares a kernel one wait."""
 
 
+def count_tiles(inputs: jax.Array, targets: jax.Array | None, rows: int) -> int:
+    """How many there is room for, in a result of `rows` rows."""
+    return rows // inputs.shape[1] if targets is None else len(targets)
+
+
 @dataclass(frozen=True)
 class Activation:
     """`f(gate)`, or when gated `f(gate) * (up + up_offset)`."""

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.matmul import mxfp4
-from pallas_kernels.matmul.problem import Activation, Matrices, Tiles, activate
+from pallas_kernels.matmul.problem import Activation, Matrices, Tiles, activate, count_tiles
 
 
 def multiply(
@@ -32,7 +32,5 @@ def multiply(
         own = targets[tile, : len(rows)]
         return result.at[jnp.where(own < 0, len(result), own)].set(product, mode="drop")
 
-    used = (
-        (out.shape[0] // inputs.shape[1] if targets is None else len(targets)) if tiles.used is None else tiles.used[0]
-    )
+    used = count_tiles(inputs, targets, out.shape[0]) if tiles.used is None else tiles.used[0]
     return lax.fori_loop(0, used, one_tile, jnp.zeros(out.shape, jnp.float32)).astype(out.dtype)[None]

@@ -110,6 +110,8 @@ def test_agrees_with_dense_attention_and_with_its_twin(name, backend):
     "case",
     [
         Case([(1, 40 * row + 1) for row in range(70)], kv_heads=8, sinks=True),
+        Case([(1, 700 * row + 3) for row in range(8)], kv_heads=8, sinks=True),
+        Case([(1, 40 * row + 1) for row in range(20)], kv_heads=8, kv_dtype="float8_e4m3fn"),
         Case([(1, 900), (700, 1500), (333, 333)], kv_heads=8, sinks=True, window=128),
         Case([(1, 900), (700, 1500), (333, 333)], kv_heads=8, group=4, key_dim=128, value_dim=128),
     ],
