@@ -3,6 +3,7 @@
 import functools
 import math
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -27,12 +28,17 @@ class _Draw(NamedTuple):
 
 
 def random_weights(weights: dict[str, Weight], spec: Spec, dtype: jnp.dtype, devices: Devices) -> dict[str, jax.Array]:
-    made = {}
-    for name, weight in weights.items():
+    def make(weight: Weight) -> jax.Array:
         draws = [each.path and _draw(each.path, each.whole_shape, weight.offset, spec) for each in weight.sources]
         starts = devices.distribute(weight.axes, functools.partial(_starts, weight))
-        made[name] = _make(anonymous(weight), dtype, devices, draws, starts)
-    return made
+        with jax.default_device(devices.first):
+            return _make(anonymous(weight), dtype, devices, draws, starts)
+
+    # Compiling takes nearly all the time, so one array of each recipe is made first, side by side.
+    pioneers = {anonymous(weight): weight for weight in weights.values()}.values()
+    with ThreadPoolExecutor() as pool:
+        made = dict(zip(pioneers, pool.map(make, pioneers), strict=True))
+    return {name: made[weight] if weight in made else make(weight) for name, weight in weights.items()}
 
 
 def _draw(path: str, shape: tuple[int, ...], offset: float, spec: Spec) -> _Draw:
@@ -54,7 +60,7 @@ def _starts(weight: Weight, position: Position) -> np.ndarray:
     return np.array([source.starts(position) for source in weight.sources], np.uint32)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), keep_unused=True)  # Only `starts` says which devices run it.
 def _make(
     weight: Weight, dtype: jnp.dtype, devices: Devices, draws: list[_Draw | None], starts: jax.Array
 ) -> jax.Array:
@@ -86,8 +92,11 @@ def _indices(source: Source, starts: jax.Array, per_column: int = 1) -> tuple[li
     """Where each element of this device's part lies in the parameter, and whether that is inside it."""
     units = np.array([1] * (len(starts) - 1) + [per_column], np.uint32)
     shape, whole = (source.shape // units).tolist(), (source.whole_shape // units).tolist()
-    indices = [lax.broadcasted_iota(jnp.uint32, shape, axis) + start for axis, start in enumerate(starts // units)]
-    return indices, functools.reduce(jnp.logical_and, map(jnp.less, indices, whole))
+    indices, inside = [lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in range(len(shape))], jnp.bool_(True)
+    for axis in (cut.dimension for cut in source.cuts):
+        indices[axis] += starts[axis] // units[axis]
+        inside &= indices[axis] < whole[axis]
+    return indices, inside
 
 
 def _bits(seed: np.uint32, indices: list[jax.Array]) -> jax.Array:
