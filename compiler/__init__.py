@@ -6,12 +6,15 @@ import types
 from typing import TYPE_CHECKING, Any
 
 from compiler.errors import CapabilityError, CheckpointError, Error, RequestError, SpecError
+from compiler.quoting import quote
 
 if TYPE_CHECKING:
     from compiler.api import Model, compile, explain, lower
     from compiler.lower.program import Program
     from compiler.runtime.request import Completion, Piece, Sampling
     from compiler.tools.profile.tables import compare
+
+__version__ = "0.1.0"
 
 __all__ = [
     "CapabilityError",
@@ -48,7 +51,7 @@ class _Package(types.ModuleType):
 
     def __getattr__(self, name: str) -> Any:
         if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+            raise AttributeError(f"module {quote(__name__)} has no attribute {quote(name)}")
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
     def __setattr__(self, name: str, value: Any) -> None:

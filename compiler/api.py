@@ -4,16 +4,18 @@ import os
 from pathlib import Path
 from typing import Unpack
 
-from compiler.devices import Devices, bytes_per_device, default_device
+from compiler.devices import Devices, default_device
 from compiler.environment import configure_jax, enable_compile_cache
 from compiler.errors import CapabilityError, CheckpointError
 from compiler.lower.options import Requested, resolve_options
 from compiler.lower.program import Program
 from compiler.runtime import model
+from compiler.runtime.capacity import check_memory
 from compiler.runtime.vocabulary import load_vocabulary
 from compiler.tools.explain import Explanation
 from compiler.tools.profile.capture import Profile
 from compiler.weights.binding import bind
+from compiler.weights.files import locate
 from compiler.weights.load import load_weights
 from compiler.weights.random import random_weights
 from compiler.weights.sources import Name, resolve
@@ -35,6 +37,7 @@ def explain(
     device: str = "h100",
     *,
     weights: Name = "random",
+    revision: str | None = None,
     batch: int = 1,
     length: int | None = None,
     **options: Unpack[Requested],
@@ -43,26 +46,35 @@ def explain(
 
     Only a family file needs `weights`, for their `config.json`.
     """
-    return Explanation(resolve(spec, weights)[0], device, batch, length, **options)
+    return Explanation(resolve(spec, weights, revision)[0], device, batch, length, **options)
 
 
-def lower(spec: Name, *, weights: Name = "random", **options: Unpack[Requested]) -> Program:
+def lower(
+    spec: Name, *, weights: Name = "random", revision: str | None = None, **options: Unpack[Requested]
+) -> Program:
     """The program for a spec. It needs no weights, and none of the devices that `kernels` and `mesh` ask for.
 
     Only a family file needs `weights`, for their `config.json`.
     """
-    resolved, _ = resolve(spec, weights)
+    resolved, _ = resolve(spec, weights, revision)
     settled = resolve_options(resolved, default_device(), **options)
     return Program(resolved, settled, Devices.find(settled.mesh), formats={})
 
 
-def compile(spec: Name = None, weights: Name = None, **options: Unpack[Requested]) -> Model:
+def compile(
+    spec: Name = None,
+    weights: Name = None,
+    *,
+    revision: str | None = None,
+    tokenizer: Name = None,
+    **options: Unpack[Requested],
+) -> Model:
     """A model that is ready to generate.
 
     `spec` is a bundled spec's name, a spec or family file, a checkpoint folder or a Hugging Face id; without it, the
     spec is derived from the `config.json` of `weights`. `weights` is a folder, a Hugging Face id or "random".
     """
-    resolved, files = resolve(spec, weights)
+    resolved, files = resolve(spec, weights, revision)
     if files is None and weights != "random":
         raise CheckpointError(f'{resolved.name} needs weights: a checkpoint folder, a Hugging Face id or "random"')
     device = default_device()
@@ -76,19 +88,11 @@ def compile(spec: Name = None, weights: Name = None, **options: Unpack[Requested
     devices.require()
     if device.platform == "gpu" and not devices.spans_processes:  # Processes can hang unless all hit it, or none.
         enable_compile_cache()
-    vocabulary, binding = load_vocabulary(files), bind(resolved, files) if files else None
+    vocabulary = load_vocabulary(files, None if tokenizer is None else locate(tokenizer))
+    binding = bind(resolved, files) if files else None
     program = Program(resolved, settled, devices, binding.formats if binding else {})
-    _check_memory(program, devices)
+    check_memory(program)
     recipes = program.graph.weights()
     if binding:
         return Model(program, load_weights(recipes, binding, settled.dtype, devices), vocabulary)
     return Model(program, random_weights(recipes, resolved, settled.dtype, devices), vocabulary)
-
-
-def _check_memory(program: Program, devices: Devices) -> None:
-    weights, kv = map(bytes_per_device, (program.abstract_weights, program.abstract_kv))
-    if weights + kv > (free := devices.free_bytes()):
-        raise CapabilityError(
-            f"{program.spec.name} needs {weights / 1e9:.1f} GB of weights and {kv / 1e9:.1f} GB of KV on a device, but "
-            f"{devices.first.device_kind} has {free / 1e9:.1f} GB; lower kv_pages or max_sequences, or free memory"
-        )

@@ -13,6 +13,7 @@ import typer
 from typer import Argument, Option
 
 import compiler
+from compiler.quoting import quote
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -35,6 +36,8 @@ def _compiling(text: str) -> Any:
 
 Source = Annotated[str, Argument(help="A bundled spec, a spec file, a checkpoint folder or a Hugging Face id.")]
 Weights = Annotated[str | None, Option(help='A checkpoint folder, a Hugging Face id or "random".')]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit of the weights on the Hugging Face hub.")]
+Tokenizer = Annotated[str | None, Option(help="A folder or a Hugging Face id to take the tokenizer from.")]
 MaxTokens = Annotated[int, _sampling("The longest reply.")]
 Temperature = Annotated[float, _sampling("0 always takes the likeliest token.")]
 TopK = Annotated[int | None, _sampling("Sample among this many tokens.")]
@@ -52,12 +55,27 @@ Kernels = Annotated[str, _compiling("auto, pallas or xla.")]
 Mesh = Annotated[str | None, _compiling("Run on several devices, as in tensor=2,expert=4.")]
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"specjit {compiler.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common_options(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def generate(
     command: typer.Context,
     spec: Source,
     prompts: Annotated[list[str] | None, Argument(help="Default: standard input.")] = None,
     weights: Weights = None,
+    revision: Revision = None,
+    tokenizer: Tokenizer = None,
     ids: Annotated[bool, Option("--ids", help='Read and write token ids, as in "1 2 3", instead of text.')] = False,
     max_tokens: MaxTokens = 256,
     temperature: Temperature = 1.0,
@@ -95,6 +113,8 @@ def chat(
     spec: Source,
     message: Annotated[str | None, Argument(help="Default: a conversation, one message a line.")] = None,
     weights: Weights = None,
+    revision: Revision = None,
+    tokenizer: Tokenizer = None,
     system: Annotated[str | None, Option(help="The system message.")] = None,
     template_arg: Annotated[list[str] | None, Option(help="NAME=VALUE, for the chat template. Repeatable.")] = None,
     max_tokens: MaxTokens = 1024,
@@ -122,19 +142,19 @@ def chat(
 
 
 @app.command()
-def check(spec: Source, weights: Weights = None) -> None:
+def check(spec: Source, weights: Weights = None, revision: Revision = None) -> None:
     """Report every fault of a spec, and of a checkpoint against it."""
     from compiler.tools.check import check
 
-    print(check(spec, weights))
+    print(check(spec, weights, revision))
 
 
 @app.command("import")
-def import_(spec: Source, weights: Weights = None) -> None:
+def import_(spec: Source, weights: Weights = None, revision: Revision = None) -> None:
     """Print the literal spec of a checkpoint or a config.json, ready to edit."""
     from compiler.weights.sources import literal
 
-    print(literal(spec, weights), end="")
+    print(literal(spec, weights, revision), end="")
 
 
 @app.command()
@@ -153,6 +173,7 @@ def bench(
         list[str] | None, Option(help="REQUESTSxPROMPT+REPLY, in tokens. Default: 1x64+1024. Repeatable.")
     ] = None,
     weights: Annotated[str, Option(help='A checkpoint folder, a Hugging Face id or "random".')] = "random",
+    revision: Revision = None,
     out: Annotated[Path | None, Option("--json", help="Also write the figures to this file.", dir_okay=False)] = None,
     temperature: Temperature = 1.0,
     top_p: TopP = 1.0,
@@ -187,6 +208,7 @@ def explain(
     batch: Annotated[int, Option(help="Sequences in a step.")] = 1,
     length: Annotated[int | None, Option(help="Tokens in a sequence. Default: 1,024.")] = None,
     weights: Annotated[str, Option(help="A checkpoint whose config.json fills a family file.")] = "random",
+    revision: Revision = None,
     max_sequences: Annotated[int | None, _compiling("The most sequences that run at once.")] = None,
     after: Annotated[str | None, Option(help='Print only the graph after this pass, or after "build".')] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
@@ -201,7 +223,7 @@ def explain(
     """Show a spec's graph, kernels, memory and least times, without weights or a GPU."""
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
     explanation = compiler.explain(
-        spec, device, weights=weights, batch=batch, length=length, **_options(command.params)
+        spec, device, weights=weights, revision=revision, batch=batch, length=length, **_options(command.params)
     )
     graph = explanation.graph(after)
     print(
@@ -218,6 +240,7 @@ def profile(
     out: Annotated[Path, Option(help="The folder for the trace and the report.", file_okay=False)],
     work: Annotated[str | None, Option(help="REQUESTSxPROMPT+REPLY, in tokens. Default: 1x1024+33.")] = None,
     weights: Weights = None,
+    revision: Revision = None,
     dtype: Dtype = None,
     kv_dtype: KvDtype = None,
     context: Context = None,
@@ -230,7 +253,7 @@ def profile(
     from compiler.weights.sources import resolve
 
     asked = Work.parse(work) if work else None
-    weights = weights or (None if resolve(spec, None)[1] else "random")
+    weights = weights or (None if resolve(spec, None, revision)[1] else "random")
     model, _ = _load(command.params | {"weights": weights, "prefix_cache": False})
     chosen = asked or Work(1, 1024, 33).fitted(model.program)
     chosen.check(model.program)
@@ -274,7 +297,8 @@ def _load(given: dict[str, Any]) -> "tuple[compiler.Model, compiler.Sampling]":
         from compiler.environment import join_processes
 
         join_processes()
-    return compiler.compile(given["spec"], given["weights"], **options), sampling
+    sources = {"revision": given["revision"], "tokenizer": given.get("tokenizer")}
+    return compiler.compile(given["spec"], given["weights"], **sources, **options), sampling
 
 
 def _options(given: dict[str, Any]) -> dict[str, Any]:
@@ -308,7 +332,7 @@ def _parse_mesh(text: str) -> dict[str, int]:
     entries = [entry.partition("=") for entry in re.findall(r"[^,\s]+", re.sub(r"\s*=\s*", "=", text))]
     sizes = {axis: int(size) for axis, _, size in entries if size.isdecimal()}
     if not 0 < len(sizes) == len(entries):
-        raise compiler.CapabilityError(f"--mesh gives each axis one size, as in tensor=2,expert=4, not {text!r}")
+        raise compiler.CapabilityError(f"--mesh gives each axis one size, as in tensor=2,expert=4, not {quote(text)}")
     return sizes
 
 
@@ -316,13 +340,13 @@ def _parse_ids(text: str) -> list[int]:
     try:
         return [int(word) for word in text.strip().strip("[]").replace(",", " ").split()]
     except ValueError:
-        raise compiler.RequestError(f'with --ids a prompt is token ids such as "1 2 3", not {text!r}') from None
+        raise compiler.RequestError(f'with --ids a prompt is token ids such as "1 2 3", not {quote(text)}') from None
 
 
 def _parse_assignment(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
-        raise compiler.RequestError(f"--template-arg takes NAME=VALUE, such as reasoning_effort=low, not {text!r}")
+        raise compiler.RequestError(f"--template-arg takes NAME=VALUE, such as reasoning_effort=low, not {quote(text)}")
     if name in ("self", "prompt", "sampling"):
         raise compiler.RequestError(f"--template-arg cannot set {name}; that name is taken")
     try:

@@ -1,8 +1,16 @@
-"""The errors that specjit raises on purpose. Each names the place, the value and the remedy."""
+"""The errors and warnings that specjit gives on purpose. Each names the place, the value and the remedy."""
+
+import warnings
+from pathlib import Path
+
+from compiler.quoting import visible
 
 
 class Error(Exception):
-    """Base class of every error that a user's input can cause."""
+    """Base class of every error that a user's input can cause. Its text is safe to print."""
+
+    def __str__(self) -> str:
+        return visible(super().__str__(), keep="\n")
 
 
 class SpecError(Error):
@@ -19,3 +27,8 @@ class CapabilityError(Error):
 
 class RequestError(Error):
     """A prompt or a sampling setting cannot be served."""
+
+
+def warn(message: str) -> None:
+    """A `UserWarning` that is safe to print, at the line that called into specjit."""
+    warnings.warn(visible(message, keep="\n"), skip_file_prefixes=(str(Path(__file__).parent),))

@@ -4,11 +4,10 @@ Heads, widths, experts and the vocabulary are divided. The residual stream stays
 that was divided ends in one exchange.
 """
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 
-from compiler.errors import CapabilityError
+from compiler.errors import CapabilityError, warn
 from compiler.graph import ir
 from compiler.graph.ir import Block, Graph, Node, Source
 from compiler.graph.mesh import AXES, Axis, Cut, MeshShape
@@ -160,7 +159,7 @@ def _check(graph: Graph) -> None:
             fitting = ", ".join(map(str, sorted(set.intersection(*(sizes for _, sizes in own)))))
             raise CapabilityError(f"mesh: {axis}={size} cannot divide {misfit}; the sizes that work are {fitting}")
     if graph.mesh.expert > 1 and all(axis != "expert" for axis, *_ in limits):
-        warnings.warn("mesh: the spec has no experts, so devices along `expert` repeat each other's work", stacklevel=2)
+        warn("mesh: the spec has no experts, so devices along `expert` repeat each other's work")
 
 
 def _limits(graph: Graph) -> Iterator[tuple[Axis, str, set[int]]]:

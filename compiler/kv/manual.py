@@ -6,18 +6,21 @@ from compiler.errors import RequestError
 from compiler.kv.batch import Batch, make_batch
 from compiler.kv.plan import CachePlan, pages_for
 from compiler.kv.rows import Bucket, PageMapping, Row
+from compiler.quoting import quote
 from compiler.token_ids import as_token_ids, is_integer
 
 
 def manual_batch(chunks: Sequence[Sequence[int]], starts: Sequence[int] | None, plan: CachePlan, vocab: int) -> Batch:
     if not isinstance(chunks, Sized):
-        raise RequestError(f"a batch is a list of rows of token ids, not {chunks!r}")
+        raise RequestError(f"a batch is a list of rows of token ids, not {quote(chunks)}")
     if not 0 < len(chunks) <= plan.sequences:
         raise RequestError(f"a batch has 1 to max_sequences={plan.sequences} rows, not {len(chunks)}")
     starts = [0] * len(chunks) if starts is None else starts
     one_each = isinstance(starts, Sized) and len(starts) == len(chunks)
     if not (one_each and all(is_integer(start) and start >= 0 for start in starts)):
-        raise RequestError(f"starts must have a position of 0 or more for each of {len(chunks)} rows, not {starts!r}")
+        raise RequestError(
+            f"starts must have a position of 0 or more for each of {len(chunks)} rows, not {quote(starts)}"
+        )
     rows = [
         Row(index, int(start), as_token_ids(chunk, vocab, f"row {index}"))
         for index, (start, chunk) in enumerate(zip(starts, chunks, strict=True))

@@ -1,9 +1,8 @@
 """Gives each node that has a kernel its kernel, or the reason why not."""
 
-import warnings
 from dataclasses import replace
 
-from compiler.errors import CapabilityError
+from compiler.errors import CapabilityError, warn
 from compiler.graph import ir
 from compiler.graph.ir import Graph, Node
 from compiler.lower.options import Options
@@ -25,7 +24,7 @@ def choose_kernels(graph: Graph, options: Options, backend: Backend) -> Graph:
     if report := _describe_obstacles(graph):
         if options.kernels == "pallas":
             raise CapabilityError(f'kernels="pallas" cannot be met. {report}. Use kernels="auto" to run them on XLA.')
-        warnings.warn(f"Some nodes run on XLA, which is slower. {report}.", stacklevel=2)
+        warn(f"Some nodes run on XLA, which is slower. {report}.")
     return graph
 
 

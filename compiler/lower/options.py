@@ -13,6 +13,7 @@ from compiler.devices import Devices
 from compiler.errors import CapabilityError
 from compiler.graph.mesh import AXES, MeshShape
 from compiler.kv.sizing import Budget
+from compiler.quoting import quote
 from compiler.spec.faults import suggest
 from compiler.spec.tree import Spec
 
@@ -55,9 +56,9 @@ def resolve_options(spec: Spec, device: jax.Device, **given: Unpack[Requested]) 
         raise CapabilityError(f"unknown option `{min(unknown)}`; {suggest(min(unknown), Requested.__annotations__)}")
     kernels, prefix_cache = given.get("kernels", "auto"), given.get("prefix_cache", True)
     if kernels not in ("auto", "pallas", "xla"):
-        raise CapabilityError(f"kernels={kernels!r} is unknown; use 'auto', 'pallas' or 'xla'")
+        raise CapabilityError(f"kernels={quote(kernels)} is unknown; use 'auto', 'pallas' or 'xla'")
     if not isinstance(prefix_cache, bool):
-        raise CapabilityError(f"prefix_cache={prefix_cache!r} must be True or False")
+        raise CapabilityError(f"prefix_cache={quote(prefix_cache)} must be True or False")
     for_gpu = device.platform != "cpu" or kernels == "pallas"
 
     def count(name: str, default: int) -> int:
@@ -96,7 +97,7 @@ def cache_budget(devices: Devices, kernels: Kernels, reserved: int) -> Budget:
 
 def _count(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 0 < int(value) < 2**31:
-        raise CapabilityError(f"{name}={value!r} must be a positive integer below 2**31")
+        raise CapabilityError(f"{name}={quote(value)} must be a positive integer below 2**31")
     return int(value)
 
 
@@ -104,14 +105,16 @@ def _mesh(sizes: object) -> MeshShape | None:
     if sizes is None or sizes == {}:
         return None
     if not isinstance(sizes, Mapping):
-        raise CapabilityError(f'mesh={sizes!r} must give the size of each axis, as in {{"tensor": 2, "expert": 4}}')
+        raise CapabilityError(
+            f'mesh={quote(sizes)} must give the size of each axis, as in {{"tensor": 2, "expert": 4}}'
+        )
     if unknown := [axis for axis in sizes if axis not in AXES]:
-        raise CapabilityError(f"mesh has the unknown axis {unknown[0]!r}; the axes are 'tensor' and 'expert'")
+        raise CapabilityError(f"mesh has the unknown axis {quote(unknown[0])}; the axes are 'tensor' and 'expert'")
     return MeshShape(**{axis: _count(f"mesh: {axis}", size) for axis, size in sizes.items()})
 
 
 def _dtype(name: str, value: DTypeLike, allowed: tuple[str, ...]) -> jnp.dtype:
     spelled = value if isinstance(value, str) else getattr(value, "name", getattr(value, "__name__", None))
     if spelled not in allowed:
-        raise CapabilityError(f"{name}={value!r} is not supported; use one of {', '.join(allowed)}")
+        raise CapabilityError(f"{name}={quote(value)} is not supported; use one of {', '.join(allowed)}")
     return jnp.dtype(spelled)

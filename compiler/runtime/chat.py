@@ -14,6 +14,7 @@ import jinja2.ext
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
 from compiler.errors import CheckpointError, RequestError
+from compiler.quoting import quote
 from compiler.runtime.vocabulary import Vocabulary
 
 type Messages = Sequence[Mapping[str, Any]]
@@ -26,10 +27,12 @@ def render_chat(vocabulary: Vocabulary, messages: Messages, arguments: Mapping[s
     if vocabulary.chat_template is None:
         raise RequestError("this checkpoint has no chat template; use `generate` with a plain prompt")
     if not isinstance(messages, list | tuple) or not messages:
-        raise RequestError(f'messages must be a list such as [{{"role": "user", "content": "Hi"}}], not {messages!r}')
+        raise RequestError(
+            f'messages must be a list such as [{{"role": "user", "content": "Hi"}}], not {quote(messages)}'
+        )
     for index, message in enumerate(messages):
         if not (isinstance(message, Mapping) and "role" in message and message.keys() & {"content", "tool_calls"}):
-            raise RequestError(f"message {index} must be a dict with a role and a content, not {message!r}")
+            raise RequestError(f"message {index} must be a dict with a role and a content, not {quote(message)}")
     template = _compile(vocabulary.chat_template)
     defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **vocabulary.special_tokens}
     try:

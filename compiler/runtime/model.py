@@ -2,7 +2,6 @@
 
 import contextlib
 import secrets
-import warnings
 from collections.abc import Generator, Mapping
 from collections.abc import Sequence as Items
 from typing import Any
@@ -11,9 +10,10 @@ import jax
 import numpy as np
 
 from compiler.devices import bytes_per_device
-from compiler.errors import RequestError
+from compiler.errors import RequestError, warn
 from compiler.lower.program import Program, Weights
 from compiler.progress import progress
+from compiler.quoting import quote
 from compiler.runtime.chat import Messages, render_chat
 from compiler.runtime.engine import Call, Engine
 from compiler.runtime.lockstep import LockstepEngine
@@ -38,7 +38,7 @@ class Model:
     def generate(self, prompts: Items[Prompt], sampling: Sampling | Items[Sampling] | None = None) -> list[Completion]:
         """Continue each prompt, under one `Sampling` or one for each. A lone prompt counts as a list of one."""
         if not hasattr(prompts, "__iter__"):
-            raise RequestError(f"prompts must be a list of texts or of lists of token ids, not {prompts!r}")
+            raise RequestError(f"prompts must be a list of texts or of lists of token ids, not {quote(prompts)}")
         given = np.asarray(prompts) if isinstance(prompts, jax.Array) else prompts
         listed: list[Any] = [given] if isinstance(given, str | bytes | Mapping) else list(given)
         if listed and is_integer(listed[0]):
@@ -121,16 +121,14 @@ class Model:
         for sequence, reply in call.replies.items():
             wanted = min(sequence.prompt_length + sequence.sampling.max_tokens, plan.context)
             if reply and reply.finish_reason == "length" and sequence.limit < wanted:
-                warnings.warn(
-                    f"a reply ended when it filled the KV pool's {plan.longest} tokens; raise kv_pages", stacklevel=4
-                )
+                warn(f"a reply ended when it filled the KV pool's {plan.longest} tokens; raise kv_pages")
 
     def _request(
         self, tokens: list[int], sampling: object, *, chat: bool = False, streamed: bool = False
     ) -> tuple[Sequence, Reply]:
         sampling = Sampling() if sampling is None else sampling
         if not isinstance(sampling, Sampling):
-            raise RequestError(f"sampling must be a compiler.Sampling, not {sampling!r}")
+            raise RequestError(f"sampling must be a compiler.Sampling, not {quote(sampling)}")
         limit = min(len(tokens) + int(sampling.max_tokens), self.program.cache_plan.longest)
         if len(tokens) == limit < self.program.cache_plan.context:
             raise RequestError(f"a prompt of {limit} tokens leaves the KV pool no room for a reply; raise kv_pages")

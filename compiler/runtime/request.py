@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from compiler.errors import RequestError
+from compiler.quoting import quote
 from compiler.token_ids import is_integer
 
 type FinishReason = Literal["stop", "length"]
@@ -35,7 +36,7 @@ class Sampling:
             object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
         for name, (wanted, is_valid) in _RULES.items():
             if not is_valid(value := getattr(self, name)):
-                raise RequestError(f"Sampling({name}={value!r}): {name} must be {wanted}")
+                raise RequestError(f"Sampling({name}={quote(value)}): {name} must be {wanted}")
 
 
 def _is_finite(value: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from compiler.errors import CheckpointError, RequestError
+from compiler.quoting import quote
 from compiler.token_ids import is_integer
 from compiler.weights.files import Files
 
@@ -36,23 +37,25 @@ class Vocabulary:
         return tokenizer.encode(text, add_special_tokens=not templated).ids if text else []
 
 
-def load_vocabulary(files: Files | None) -> Vocabulary:
+def load_vocabulary(checkpoint: Files | None, tokenizer_files: Files | None = None) -> Vocabulary:
+    """`tokenizer_files` stand in for the checkpoint's own tokenizer and chat template."""
+    files = tokenizer_files or checkpoint
     if files is None:
         return Vocabulary()
-    tokenizer, config = _tokenizer(files), _json(files, "config.json")
+    tokenizer, config = _tokenizer(files), _json(checkpoint or files, "config.json")
     settings = _json(files, "special_tokens_map.json") | {
         key: value for key, value in _json(files, "tokenizer_config.json").items() if value is not None
     }
     contents = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
     special = {key: text for key, text in contents.items() if key.endswith("_token") and isinstance(text, str)}
 
-    sources = config, config.get("text_config") or {}, _json(files, "generation_config.json")
+    sources = config, config.get("text_config") or {}, _json(checkpoint or files, "generation_config.json")
     ends = [source.get("eos_token_id") for source in sources]
     if tokenizer and "eos_token" in special:
         ends.append(tokenizer.token_to_id(special["eos_token"]))
     end_tokens = [token for ids in ends if ids is not None for token in (ids if isinstance(ids, list) else [ids])]
     if wrong := [token for token in end_tokens if not is_integer(token)]:
-        raise CheckpointError(f"{files.name}: eos_token_id must be a token id or a list of them, not {wrong[0]!r}")
+        raise CheckpointError(f"{files.name}: eos_token_id must be a token id or a list of them, not {quote(wrong[0])}")
     return Vocabulary(tokenizer, frozenset(end_tokens), _chat_template(files, settings), special)
 
 

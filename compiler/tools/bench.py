@@ -14,6 +14,7 @@ from compiler.devices import default_device
 from compiler.errors import RequestError
 from compiler.graph.mesh import MeshShape
 from compiler.lower.program import Program
+from compiler.quoting import quote
 from compiler.runtime.model import Model
 from compiler.runtime.request import Sampling
 from compiler.tools.cost import Limits, Rows, least_seconds
@@ -31,7 +32,7 @@ class Work(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> Self:
         if not (match := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)\+([1-9]\d*)", text)):
-            raise RequestError(f"work is written REQUESTSxPROMPT+REPLY, such as 8x64+1024, not {text!r}")
+            raise RequestError(f"work is written REQUESTSxPROMPT+REPLY, such as 8x64+1024, not {quote(text)}")
         return cls(*map(int, match.groups()))
 
     def __str__(self) -> str:

@@ -6,9 +6,9 @@ from compiler.spec.parameters import parameter_shapes
 from compiler.weights.sources import resolve
 
 
-def check(source: str, weights: str | None) -> str:
+def check(source: str, weights: str | None, revision: str | None = None) -> str:
     """A summary of the model. Raises `SpecError` or `CheckpointError` with every fault found."""
-    spec, files = resolve(source, weights)
+    spec, files = resolve(source, weights, revision)
     parameters = sum(map(math.prod, parameter_shapes(spec).values()))
     layers = f"{len(spec.layers)} layer{'s' if len(spec.layers) > 1 else ''}"
     summary = f"{spec.name} is valid: {layers}, {parameters:,} parameters, a context of {spec.context:,} tokens."

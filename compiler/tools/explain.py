@@ -17,7 +17,7 @@ from unittest import mock
 import jax
 
 from compiler.devices import Devices, bytes_per_device
-from compiler.errors import CapabilityError
+from compiler.errors import CapabilityError, warn
 from compiler.graph import ir
 from compiler.graph.build import build_graph
 from compiler.graph.passes import PASSES
@@ -26,7 +26,9 @@ from compiler.kv.plan import pages_for
 from compiler.lower.buckets import Buckets
 from compiler.lower.options import Requested, resolve_options
 from compiler.lower.program import Program
-from compiler.runtime.programs import GPU_COMPILER_OPTIONS, Programs
+from compiler.quoting import quote
+from compiler.runtime.capacity import sampler_bytes
+from compiler.runtime.programs import GPU_COMPILER_OPTIONS
 from compiler.spec.parameters import parameter_shapes
 from compiler.spec.tree import Spec
 from compiler.token_ids import is_integer
@@ -53,7 +55,7 @@ class Explanation:
         self._batch, self._length = batch, min(1024, plan.context) if length is None else length
         for name, value, most in (("batch", batch, plan.sequences), ("length", self._length, plan.context)):
             if not (is_integer(value) and 0 < value <= most):
-                raise CapabilityError(f"{name}={value!r} must be an integer from 1 to {most}")
+                raise CapabilityError(f"{name}={quote(value)} must be an integer from 1 to {most}")
         self._graphs = {"build": (graph := build_graph(spec, {}, self._program.graph.mesh))}
         for name, rewrite in PASSES.items():
             self._graphs[name] = graph = rewrite(graph)
@@ -61,15 +63,13 @@ class Explanation:
     def graph(self, after: str | None = None) -> str:
         """As it is lowered, or as it was after a pass. "build" is the graph before any."""
         if after and after not in self._graphs:
-            raise CapabilityError(f"there is no pass {after!r}; choose from {', '.join(self._graphs)}")
+            raise CapabilityError(f"there is no pass {quote(after)}; choose from {', '.join(self._graphs)}")
         return str(self._graphs[after] if after else self._program.graph)
 
     def as_dict(self) -> dict[str, Any]:
         program, plan, limits = self._program, self._program.cache_plan, self._target.limits
         groups, per_sequence = self._cache_groups(), pages_for(self._length, plan.page_size)
-        programs, rows = Programs(program), {bucket.rows for bucket in self._buckets().sampling}
-        sampling = programs.abstract_state(), [programs.abstract_handover(count) for count in rows]
-        in_use = bytes_per_device((program.abstract_weights, program.abstract_kv, sampling))
+        in_use = bytes_per_device((program.abstract_weights, program.abstract_kv)) + sampler_bytes(program)
         capacity = self._target.memory_stats()["bytes_limit"]
         decode, prefill = [Rows(self._length - 1, 1, self._batch)], [Rows(0, self._length, self._batch)]
         return {
@@ -139,7 +139,7 @@ class Explanation:
         written = [out / "step.stablehlo.mlir"]
         written[0].write_text(lowered.as_text(debug_info=True))
         if not importlib.util.find_spec("jax_cuda13_plugin"):
-            warnings.warn("only StableHLO was written; optimised HLO and PTX need the cuda extra", stacklevel=2)
+            warn("only StableHLO was written; optimised HLO and PTX need the cuda extra")
             return written
         with tempfile.TemporaryDirectory() as dumps, _mosaic_dumps_to(dumps):
             compiled = self._target.compile(program.step, *arguments, donate=1, **GPU_COMPILER_OPTIONS)

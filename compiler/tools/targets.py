@@ -14,6 +14,7 @@ from compiler.devices import EVERYWHERE
 from compiler.environment import MEMORY_FRACTION
 from compiler.errors import CapabilityError
 from compiler.graph.mesh import AXES
+from compiler.quoting import quote
 from compiler.tools.cost import Limits
 
 
@@ -60,7 +61,7 @@ TARGETS = {
 
 def target_named(name: str) -> Target:
     if not isinstance(name, str) or name.lower() not in TARGETS:
-        raise CapabilityError(f"device={name!r} is unknown; use {' or '.join(TARGETS)}")
+        raise CapabilityError(f"device={quote(name)} is unknown; use {' or '.join(TARGETS)}")
     return TARGETS[name.lower()]
 
 

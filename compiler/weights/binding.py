@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from pathlib import Path
 
 import numpy as np
 
@@ -12,10 +11,11 @@ from compiler.errors import CheckpointError
 from compiler.spec.ops import Format, Moe
 from compiler.spec.scheme import Layout
 from compiler.spec.tree import Spec
-from compiler.weights.checkpoint import Header, fetch_shards, read_headers, reading
+from compiler.weights.checkpoint import Header, fetch_shards, read_headers
 from compiler.weights.encodings import Encoded, Mxfp4Tensor
 from compiler.weights.files import Files
 from compiler.weights.placement import Placement, place
+from compiler.weights.reader import Reader
 from compiler.weights.transforms import FLOATS
 
 _MOST_SHOWN = 12
@@ -28,8 +28,7 @@ class Binding:
     formats: dict[str, Format]
     """How the experts are stored, by the path of each moe."""
     _parameters: dict[str, Encoded]
-    _shards: dict[str, Path]
-    """By tensor."""
+    _reader: Reader
 
     def read(self, parameter_path: str, window: Sequence[slice] | None = None) -> np.ndarray | Mxfp4Tensor:
         """One parameter, in the shape that `parameter_shapes` gives it and the type that it is stored in.
@@ -37,8 +36,7 @@ class Binding:
         With a `window`, only what lies within that span of each dimension is read.
         Of quantised ones, only MXFP4 experts stay so. The others are expanded to float32.
         """
-        with reading(self._shards) as reader:
-            return self._parameters[parameter_path].read(reader, window)
+        return self._parameters[parameter_path].read(self._reader, window)
 
 
 def bind(spec: Spec, files: Files) -> Binding:
@@ -46,9 +44,9 @@ def bind(spec: Spec, files: Files) -> Binding:
     headers = read_headers(files)
     layout, placement = _recognise(spec, files, headers)
     formats = {use.path: _format(use.path, placement) for use in spec.uses() if isinstance(use.op, Moe)}
-    shards = fetch_shards(files, headers)
-    _check_tied_head(spec, placement, headers, shards)
-    return Binding(layout.name, formats, placement.parameters, shards)
+    reader = Reader(fetch_shards(files, headers))
+    _check_tied_head(spec, placement, headers, reader)
+    return Binding(layout.name, formats, placement.parameters, reader)
 
 
 def layout_of(spec: Spec, files: Files) -> str:
@@ -111,13 +109,12 @@ def _condensed(items: list[str]) -> list[str]:
     return lines if len(lines) <= _MOST_SHOWN else [*lines[:_MOST_SHOWN], "  ..."]
 
 
-def _check_tied_head(spec: Spec, placement: Placement, headers: dict[str, Header], shards: dict[str, Path]) -> None:
+def _check_tied_head(spec: Spec, placement: Placement, headers: dict[str, Header], reader: Reader) -> None:
     """A stored head goes unread, which is right only if it copies the table. Its first row tells."""
     table = placement.parameters[f"{next(spec.uses()).path}.weight"].extractions[0].names[0]
     for head in placement.spare & headers.keys():
         if headers[head].shape == headers[table].shape and headers[head].dtype in FLOATS:
-            with reading(shards) as reader:
-                copy, row = (reader.read(name, slice(0, 1)).astype(np.float32) for name in (head, table))
+            copy, row = (reader.read(name, slice(0, 1)).astype(np.float32) for name in (head, table))
             if np.allclose(copy, row, rtol=0.01, atol=1e-6):  # The two may be stored at different precisions.
                 continue
         raise CheckpointError(

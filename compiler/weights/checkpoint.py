@@ -1,14 +1,10 @@
-"""The tensors of a safetensors checkpoint, sharded or not."""
+"""Finds the tensors of a safetensors checkpoint, sharded or not."""
 
 import json
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-import ml_dtypes  # noqa: F401  Teaches NumPy the name `bfloat16`, which safetensors asks it for.
-import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from compiler.errors import CheckpointError
@@ -49,29 +45,6 @@ def fetch_shards(files: Files, headers: dict[str, Header]) -> dict[str, Path]:
     """The local file of each tensor."""
     paths = {shard: _fetch(files, shard) for shard in sorted({header.shard for header in headers.values()})}
     return {name: paths[header.shard] for name, header in headers.items()}
-
-
-class Reader:
-    """Copies tensors out of the shards that it has mapped so far."""
-
-    def __init__(self, shards: dict[str, Path], stack: ExitStack) -> None:
-        self._shards = shards
-        self._stack = stack
-        self._open: dict[Path, Any] = {}
-
-    def read(self, name: str, *spans: slice) -> np.ndarray:
-        """The part of a tensor that lies within these spans of its leading dimensions. None may be empty."""
-        shard = self._shards[name]
-        if shard not in self._open:
-            self._open[shard] = self._stack.enter_context(_open(shard))
-        return self._open[shard].get_slice(name)[spans]
-
-
-@contextmanager
-def reading(shards: dict[str, Path]) -> Iterator[Reader]:
-    """Shards are unmapped on exit, so that what was read does not stay resident."""
-    with ExitStack() as stack:
-        yield Reader(shards, stack)
 
 
 def _contents(files: Files, shard: str) -> Contents:

@@ -12,7 +12,8 @@ from compiler.errors import CheckpointError
 from compiler.spec.ops import Format
 from compiler.spec.rules import MXFP4_BLOCK
 from compiler.spec.scheme import Mxfp4Suffixes, Packing
-from compiler.weights.checkpoint import Header, Reader
+from compiler.weights.checkpoint import Header
+from compiler.weights.reader import Reader
 from compiler.weights.transforms import Extraction
 
 _AFFINE_BITS = (2, 3, 4, 5, 6, 8)

@@ -45,7 +45,7 @@ class Files(ABC):
     def _fetch(self, filename: str) -> Path | None: ...
 
 
-def locate(name: str | os.PathLike[str]) -> Files:
+def locate(name: str | os.PathLike[str], revision: str | None = None) -> Files:
     """The files of a folder or, failing that, of a Hugging Face id."""
     path = Path(name).expanduser()
     if name != "" and path.is_dir():
@@ -53,7 +53,7 @@ def locate(name: str | os.PathLike[str]) -> Files:
     if path.is_file():
         raise CheckpointError(f"{path} is a file; pass the folder that holds the checkpoint: {path.parent}")
     if isinstance(name, str) and _HUB_ID.fullmatch(name):
-        return _Repository(name)
+        return _Repository(name, revision)
     if page := re.match(rf"https?://(?:huggingface|hf)\.co/({_HUB_ID.pattern})", str(name)):
         raise CheckpointError(f"`{name}` is a web address; pass the model's id, `{page[1]}`")
     raise CheckpointError(f"`{name}` is not a folder, nor a Hugging Face id of the form `owner/model`")
@@ -74,8 +74,8 @@ class _Folder(Files):
 class _Repository(Files):
     """huggingface_hub is imported on first use: it is slow to load, and folders do without it."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, revision: str | None) -> None:
+        self.name, self._requested = name, revision
         self._snapshot: Path | None = None
         self._offline = False
         # The first file pins the commit, so that all the others belong with it and cached ones cost no request.
@@ -84,7 +84,7 @@ class _Repository(Files):
 
     @property
     def _revision(self) -> str | None:
-        return self._snapshot.name if self._snapshot else None
+        return self._snapshot.name if self._snapshot else self._requested
 
     def peek(self, shard: str) -> Contents | None:
         from huggingface_hub import parse_safetensors_file_metadata, try_to_load_from_cache

@@ -13,30 +13,31 @@ type Name = str | os.PathLike[str] | None
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.yaml)(?<!\.yml)(?<!\.json)")
 
 
-def resolve(spec: Name, weights: Name) -> tuple[Spec, Files | None]:
+def resolve(spec: Name, weights: Name, revision: str | None = None) -> tuple[Spec, Files | None]:
     """The spec, and the checkpoint's files unless the weights are random or absent.
 
     `spec` is a bundled name, a spec or family file, a `config.json`, a checkpoint folder or a Hugging Face id.
     The last two are also the weights, unless `weights` names others: "random", a folder or an id.
     """
-    source, config, files = _interpret(spec, weights)
+    source, config, files = interpret(spec, weights, revision)
     return load_spec(source, config), files
 
 
-def literal(spec: Name, weights: Name) -> str:
-    """The spec that `resolve` gives, as YAML."""
-    source, config, _ = _interpret(spec, weights)
-    return literal_spec(source, config)
-
-
-def _interpret(spec: Name, weights: Name) -> tuple[Name, Path | None, Files | None]:
-    files = None if weights is None or weights == "random" else locate(weights)
+def interpret(spec: Name, weights: Name, revision: str | None = None) -> tuple[Name, Path | None, Files | None]:
+    """The spec's source, the config that fills it, and the checkpoint's files."""
+    files = None if weights is None or weights == "random" else locate(weights, revision)
     if spec is None:
         return None, _config_of(files) if files else None, files
     if _is_checkpoint(spec):
-        model = locate(spec)
+        model = locate(spec, None if files else revision)
         return None, _config_of(model), model if weights is None else files
     return spec, files.find("config.json") if files else None, files
+
+
+def literal(spec: Name, weights: Name, revision: str | None = None) -> str:
+    """The spec that `resolve` gives, as YAML."""
+    source, config, _ = interpret(spec, weights, revision)
+    return literal_spec(source, config)
 
 
 def _is_checkpoint(spec: str | os.PathLike[str]) -> bool:

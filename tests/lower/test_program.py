@@ -47,7 +47,7 @@ def test_rows_may_join_a_batch_later(model):
 
 def test_more_memory_than_there_is_is_refused():
     with pytest.raises(compiler.CapabilityError, match="lower kv_pages"):
-        compiler.compile("gpt-oss-20b", "random", kv_pages=10**9)
+        compiler.compile("gemma-3-1b", "random", kv_pages=10**9)
 
 
 @pytest.mark.optimised

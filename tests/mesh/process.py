@@ -11,7 +11,7 @@ import pytest
 
 import compiler
 from compiler.environment import join_processes
-from compiler.weights.checkpoint import Reader
+from compiler.weights.reader import Reader
 from tests.reference.agreement import SMALL
 from tests.runtime.checks import greedy
 

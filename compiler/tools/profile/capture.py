@@ -1,13 +1,12 @@
 """Traces a model's calls, and writes the report beside the trace."""
 
 import json
-import warnings
 from pathlib import Path
 from typing import Any, Self
 
 import jax
 
-from compiler.errors import RequestError
+from compiler.errors import RequestError, warn
 from compiler.lower.program import Program
 from compiler.runtime.engine import Engine
 from compiler.runtime.programs import Key, name_of
@@ -71,17 +70,16 @@ class Profile:
                 keys.append(entry)
                 steps.append(step)
         if not steps:
-            warnings.warn("the model ran no step inside the profile, so its report is empty", stacklevel=3)
+            warn("the model ran no step inside the profile, so its report is empty")
         schedules = {name_of(key): read_schedule(executor.programs[key].as_text() or "") for key in set(keys)}
         trace = max(self._folder.glob("plugins/profile/*/*.xplane.pb"), key=lambda path: path.stat().st_mtime)
         on_gpu = self._device.platform == "gpu"
         match = attribute.by_order if on_gpu else attribute.by_name
         ordinal = self._device.local_hardware_id if on_gpu else self._device.id
         if not (traced := attribute.read_events(trace, ordinal)) and steps:
-            warnings.warn(
+            warn(
                 "the trace holds none of the device's work, so the report is empty; on a GPU the profiler needs "
-                "CUPTI, some free memory, and no other profiler",
-                stacklevel=3,
+                "CUPTI, some free memory, and no other profiler"
             )
         events = locate(self._program.graph, match(traced, list(map(name_of, keys)), schedules))
         add_spec_track(trace.with_name("perfetto_trace.json.gz"), ((place.path, each.event) for place, each in events))

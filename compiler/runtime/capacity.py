@@ -1,0 +1,27 @@
+"""Checks that a program fits its devices, before anything is downloaded or allocated."""
+
+from compiler.devices import bytes_per_device
+from compiler.errors import CapabilityError
+from compiler.lower.buckets import Buckets
+from compiler.lower.program import Program
+from compiler.runtime.programs import Programs
+
+
+def sampler_bytes(program: Program) -> int:
+    """What the engine holds for sampling: each bucket's logits, and the state of every sequence slot."""
+    programs, buckets = Programs(program), Buckets(program.cache_plan.sequences, program.options.step_tokens)
+    logits = [programs.abstract_handover(rows) for rows in {bucket.rows for bucket in buckets.sampling}]
+    return bytes_per_device((programs.abstract_state(), logits))
+
+
+def check_memory(program: Program) -> None:
+    weights, kv = bytes_per_device(program.abstract_weights), bytes_per_device(program.abstract_kv)
+    sampler, devices = sampler_bytes(program), program._devices
+    free = devices.free_bytes()
+    if weights + kv + sampler > free:
+        remedy = "lower kv_pages or max_sequences" if weights < free else "use a larger device or a mesh"
+        raise CapabilityError(
+            f"{program.spec.name} needs {weights / 1e9:.1f} GB of weights, {kv / 1e9:.1f} GB of KV and "
+            f"{sampler / 1e9:.1f} GB for logits and sampling on a device, but {devices.first.device_kind} has "
+            f"{free / 1e9:.1f} GB free; {remedy}, or free memory that other programs hold"
+        )
