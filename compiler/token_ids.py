@@ -1,11 +1,17 @@
 """Checks the token ids that a caller gives."""
 
 import numbers
+from typing import Any
 
 import numpy as np
 
 from compiler.errors import RequestError
 from compiler.quoting import quote
+
+
+def as_python_scalar(value: Any) -> Any:
+    """A NumPy or JAX scalar, or a 0-d array, as a plain Python value. Anything else is returned as it is."""
+    return value.item() if getattr(value, "ndim", None) == 0 else value
 
 
 def is_integer(value: object) -> bool:
@@ -18,10 +24,11 @@ def as_token_ids(given: object, vocab: int, place: str) -> list[int]:
         raise RequestError(f"{place} must be a list of token ids, not {quote(given)}")
     if set(map(type, ids)) <= {int} and (not ids or 0 <= min(ids) <= max(ids) < vocab):
         return list(ids)  # The common case, at the speed of C.
-    for index, token in enumerate(ids):
+    tokens = [as_python_scalar(token) for token in ids]
+    for index, token in enumerate(tokens):
         if not (is_integer(token) and 0 <= token < vocab):
             raise RequestError(
                 f"{place} has token {quote(token)} at index {index}; "
                 f"the vocabulary's ids are the integers 0 to {vocab - 1}"
             )
-    return [int(token) for token in ids]
+    return [int(token) for token in tokens]

@@ -26,12 +26,12 @@ from compiler.kv.plan import pages_for
 from compiler.lower.buckets import Buckets
 from compiler.lower.options import Requested, resolve_options
 from compiler.lower.program import Program
-from compiler.quoting import quote
+from compiler.quoting import quote, visible
 from compiler.runtime.capacity import sampler_bytes
 from compiler.runtime.programs import GPU_COMPILER_OPTIONS
 from compiler.spec.parameters import parameter_shapes
 from compiler.spec.tree import Spec
-from compiler.token_ids import is_integer
+from compiler.token_ids import as_python_scalar, is_integer
 from compiler.tools.cost import Rows, bytes_sent, least_seconds
 from compiler.tools.targets import target_named
 from pallas_kernels.hopper import Backend
@@ -52,8 +52,9 @@ class Explanation:
             except CapabilityError:  # A model that leaves no room for a pool is explained too. Other errors recur.
                 self._program = Program(spec, replace(settled, kv_pages=1), devices, formats={})
         plan = self._program.cache_plan
-        self._batch, self._length = batch, min(1024, plan.context) if length is None else length
-        for name, value, most in (("batch", batch, plan.sequences), ("length", self._length, plan.context)):
+        self._batch = as_python_scalar(batch)
+        self._length = min(1024, plan.context) if length is None else as_python_scalar(length)
+        for name, value, most in (("batch", self._batch, plan.sequences), ("length", self._length, plan.context)):
             if not (is_integer(value) and 0 < value <= most):
                 raise CapabilityError(f"{name}={quote(value)} must be an integer from 1 to {most}")
         self._graphs = {"build": (graph := build_graph(spec, {}, self._program.graph.mesh))}
@@ -113,7 +114,7 @@ class Explanation:
         work += ", which does not fit" * (facts["batch"] > facts["sequences_that_fit"])
         return "\n".join(
             [
-                f"{facts['spec']} on {where}\n\n{self.graph()}",
+                f"{visible(facts['spec'])} on {where}\n\n{self.graph()}",
                 "Passes, with the nodes that each removes and adds:",
                 *(f"  {name}: {_changes_as_text(changes)}" for name, changes in facts["passes"].items()),
                 "\nCache groups:",
