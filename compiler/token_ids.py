@@ -11,7 +11,12 @@ from compiler.quoting import quote
 
 def as_python_scalar(value: Any) -> Any:
     """A NumPy or JAX scalar, or a 0-d array, as a plain Python value. Anything else is returned as it is."""
-    return value.item() if getattr(value, "ndim", None) == 0 else value
+    if getattr(value, "ndim", None) != 0:
+        return value
+    try:
+        return value.item()
+    except (AttributeError, NotImplementedError, TypeError):  # A PRNG key or a tracer. The caller's check refuses it.
+        return value
 
 
 def is_integer(value: object) -> bool:

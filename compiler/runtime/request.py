@@ -1,16 +1,20 @@
 """What a caller asks for, and what comes back."""
 
-import math
 import numbers
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from compiler.errors import RequestError
 from compiler.quoting import quote
-from compiler.token_ids import is_integer
+from compiler.token_ids import as_python_scalar, is_integer
 
 type FinishReason = Literal["stop", "length"]
+
+# The sampler works in float32, and multiplies or divides by the temperature and the penalty.
+_SMALLEST_FACTOR = 1e-30
+_LARGEST_FACTOR = 1e30
 
 
 @dataclass(frozen=True)
@@ -32,25 +36,39 @@ class Sampling:
     logprobs: bool = False
 
     def __post_init__(self) -> None:
-        if isinstance(self.stop, str | list):
-            object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
+        stop = as_python_scalar(self.stop)
+        if isinstance(stop, str | list):
+            object.__setattr__(self, "stop", (stop,) if isinstance(stop, str) else tuple(stop))
         for name, (wanted, is_valid) in _RULES.items():
-            if not is_valid(value := getattr(self, name)):
+            value = as_python_scalar(getattr(self, name))
+            if not is_valid(value):
                 raise RequestError(f"Sampling({name}={quote(value)}): {name} must be {wanted}")
+            object.__setattr__(self, name, value)
 
 
 def _is_finite(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.fabs(value) < 3e38
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return is_number and abs(value) <= sys.float_info.max
+
+
+def _is_whole(value: Any) -> bool:
+    return is_integer(value) and _is_finite(value)
 
 
 _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
-    "max_tokens": ("an integer of 1 or more", lambda x: is_integer(x) and x >= 1),
-    "temperature": ("a finite number of 0 or more", lambda x: _is_finite(x) and x >= 0),
-    "top_k": ("a positive integer, or 0 or None for no limit", lambda x: x is None or (is_integer(x) and x >= 0)),
+    "max_tokens": ("an integer of 1 or more, up to 1e308", lambda x: _is_whole(x) and x >= 1),
+    "temperature": ("a finite number of 0 or more, up to 1e30", lambda x: _is_finite(x) and 0 <= x <= _LARGEST_FACTOR),
+    "top_k": (
+        "a positive integer up to 1e308, or 0 or None for no limit",
+        lambda x: x is None or (_is_whole(x) and x >= 0),
+    ),
     "top_p": ("above 0 and at most 1", lambda x: _is_finite(x) and 0 < x <= 1),
     "min_p": ("between 0 and 1", lambda x: _is_finite(x) and 0 <= x <= 1),
-    "repetition_penalty": ("a finite number above 0", lambda x: _is_finite(x) and x > 0),
-    "seed": ("an integer or None", lambda x: x is None or is_integer(x)),
+    "repetition_penalty": (
+        "a finite number above 0, from 1e-30 to 1e30",
+        lambda x: _is_finite(x) and _SMALLEST_FACTOR <= x <= _LARGEST_FACTOR,
+    ),
+    "seed": ("an integer or None, of size up to 1e308", lambda x: x is None or _is_whole(x)),
     "stop": (
         "a non-empty string or a list of them",
         lambda x: x is None or (isinstance(x, tuple) and all(isinstance(text, str) and text for text in x)),

@@ -14,7 +14,7 @@ from compiler.devices import default_device
 from compiler.errors import RequestError
 from compiler.graph.mesh import MeshShape
 from compiler.lower.program import Program
-from compiler.quoting import quote
+from compiler.quoting import quote, visible
 from compiler.runtime.model import Model
 from compiler.runtime.request import Sampling
 from compiler.tools.cost import Limits, Rows, least_seconds
@@ -31,7 +31,7 @@ class Work(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        if not (match := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)\+([1-9]\d*)", text)):
+        if not (match := re.fullmatch(r"([1-9]\d{0,17})x([1-9]\d{0,17})\+([1-9]\d{0,17})", text)):
             raise RequestError(f"work is written REQUESTSxPROMPT+REPLY, such as 8x64+1024, not {quote(text)}")
         return cls(*map(int, match.groups()))
 
@@ -128,7 +128,7 @@ def as_table(report: dict[str, Any]) -> Table:
     (bandwidth, rate), mesh = report["limits"].values(), MeshShape(**report["mesh"])
     table = Table(
         *("Work", "Seconds", "ms/step", "Out tokens/s", "In tokens/s", "Experts", "Of limit"),
-        title=f"{report['spec']} on {report['device']}" + f" ({mesh})" * (mesh.size > 1),
+        title=f"{visible(report['spec'])} on {report['device']}" + f" ({mesh})" * (mesh.size > 1),
         caption=f"Limits: {bandwidth / 1e9:,.0f} GB/s, {rate / 1e12:,.2f} TFLOP/s. "
         f"Compile to first token: {report['compile_to_first_token_seconds']:.1f} s.",
     )

@@ -8,11 +8,13 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, FiniteFloat
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
 from compiler.errors import RequestError
+from compiler.quoting import visible
 
 REPORT_FILE = "report.json"
 COLUMNS = "µs a step", "Share", "GB/s", "TFLOP/s", "Of limit"
@@ -38,7 +40,7 @@ def summary(phase: dict[str, Any]) -> str:
 
 
 def as_text(report: dict[str, Any]) -> str:
-    parts: list[str | Table] = [f"{report['spec']} on {report['device']}"]
+    parts: list[str | Table] = [_heading(report)]
     for name, phase in report["phases"].items():
         parts.append(f"\n{name.capitalize()}, {summary(phase)}")
         for title, rows in (("Kind of op", phase["kinds"]), ("Slowest nodes", phase["nodes"][:_SLOWEST])):
@@ -49,7 +51,7 @@ def as_text(report: dict[str, Any]) -> str:
 def compare(before: str | os.PathLike[str], after: str | os.PathLike[str]) -> str:
     """Two folders that `profile` wrote, node by node, with the largest changes first."""
     old, new = _read(Path(before)), _read(Path(after))
-    parts: list[str | Table] = [f"{old['spec']} on {old['device']}, then {new['spec']} on {new['device']}"]
+    parts: list[str | Table] = [f"{_heading(old)}, then {_heading(new)}"]
     for name in old["phases"] | new["phases"]:
         sides = [report["phases"].get(name, {}).get("nodes", []) for report in (old, new)]
         for title, label in ((f"{name}: all layers", _any_layer), (f"{name}: each node", str)):
@@ -64,25 +66,46 @@ def compare(before: str | os.PathLike[str], after: str | os.PathLike[str]) -> st
     return _render(parts)
 
 
+def _heading(report: dict[str, Any]) -> str:
+    return visible(f"{report['spec']} on {report['device']}")
+
+
 def _any_layer(path: str) -> str:
     return re.sub(r"^layers\.\d+", "layers.*", path)
 
 
+class _NodeTime(BaseModel):
+    name: str
+    seconds: FiniteFloat
+
+
+class _Phase(BaseModel):
+    nodes: list[_NodeTime] = []
+
+
+class _Report(BaseModel):
+    """What `compare` needs of a report."""
+
+    spec: str
+    device: str
+    phases: dict[str, _Phase]
+
+
 def _read(folder: Path) -> dict[str, Any]:
-    path = folder if folder.is_file() else folder / REPORT_FILE
+    path = folder if os.path.isfile(folder) else folder / REPORT_FILE  # noqa: PTH113  Never raises, for any name.
     try:
-        report = json.loads(path.read_bytes())
-        return {key: report[key] for key in ("spec", "device", "phases")}
-    except (OSError, ValueError, KeyError, TypeError):
-        raise RequestError(f"{path} is not a profile's report; give a folder that `specjit profile` wrote") from None
+        return _Report.model_validate(json.loads(path.read_bytes())).model_dump()
+    except (OSError, ValueError, RecursionError):
+        raise RequestError(
+            f"{visible(str(path))} is not a profile's report; give a folder that `specjit profile` wrote"
+        ) from None
 
 
 def _table(title: str, columns: tuple[str, ...], rows: list[list[str]]) -> Table:
-    table = Table(
-        Column(title, overflow="fold"), *(Column(name, justify="right") for name in columns), box=box.SIMPLE_HEAD
-    )
+    figures = [Column(name, justify="right") for name in columns]
+    table = Table(Column(visible(title), overflow="fold"), *figures, box=box.SIMPLE_HEAD)
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(visible, row))
     return table
 
 
