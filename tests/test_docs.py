@@ -74,6 +74,7 @@ def test_the_tutorial(tmp_path, monkeypatch):
 
     Path("phi.yaml").write_text(family)
     assert "sum: [[attention], [mlp]]" in run(import_)
+    assert "does not use" not in run(import_)
     with pytest.raises(compiler.CheckpointError) as raised:
         run(check)
     [report] = examples("tutorial.md", "text")

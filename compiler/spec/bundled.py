@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Literal
 
+from compiler.quoting import shortened
 from compiler.spec.document import Node
 from compiler.spec.faults import Faults, show, suggest
 
@@ -15,6 +16,7 @@ _MAX_ANCESTORS = 16
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the folder inside the package. A checkout has it beside the package.
 _ROOT = _PACKAGE / "specs" if (_PACKAGE / "specs").is_dir() else _PACKAGE.parent / "specs"
+HARMLESS_KEYS = _ROOT / "harmless_keys.yaml"
 
 
 def bundled(shelf: Shelf) -> dict[str, Path]:
@@ -38,7 +40,8 @@ def follow(reference: Node, shelf: Shelf, faults: Faults, visiting: tuple[Path, 
     elif os.path.isfile(path := reference.place.file.parent / name):  # noqa: PTH113  Never raises, for any name.
         path = path.resolve()
     else:
-        raise faults.fatal(reference.place, f"there is no file {path}; paths are relative to the file they are in")
+        missing = reference.place.file.parent / shortened(name)
+        raise faults.fatal(reference.place, f"there is no file {missing}; paths are relative to the file they are in")
     if path in visiting or len(visiting) > _MAX_ANCESTORS:
         raise faults.fatal(
             reference.place, f"`{name}` extends itself, or the chain is over {_MAX_ANCESTORS} files long"

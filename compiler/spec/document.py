@@ -10,7 +10,12 @@ from typing import Any
 import yaml
 
 from compiler.errors import SpecError
-from compiler.spec.faults import Faults, Place, show, suggest
+from compiler.quoting import as_seen, visible
+from compiler.spec.faults import Faults, Place, file_error, show, suggest
+from compiler.spec.invisible import caution_invisibles
+
+type KeyPath = tuple[str, ...]
+"""The keys that lead to a value in a config."""
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 64
@@ -19,11 +24,7 @@ MAX_NODES = 100_000
 INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,40}$")
 REAL = re.compile(r"[-+]?([0-9][0-9_]*(\.[0-9_]*)?|\.[0-9][0-9_]*)([eE][-+]?[0-9]+)?$")
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
-_STRAYS = {
-    "\t": "indent with spaces, not tabs",
-    "\N{NO-BREAK SPACE}": "replace the no-break space with an ordinary one",
-    "```": "remove the Markdown fence",
-}
+_STRAYS = {"\t": "indent with spaces, not tabs", "```": "remove the Markdown fence"}
 _LOADER = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
 
 
@@ -33,6 +34,8 @@ class Node:
     place: Place
     key_place: Place | None = None
     """Where its key stands, if a mapping holds this node."""
+    reads: frozenset[KeyPath] = frozenset()
+    """The keys of the config that a family computed it from. Its children have their own."""
 
     @property
     def start(self) -> Place:
@@ -73,14 +76,16 @@ def read_text(path: Path) -> str:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise SpecError(f"{path}: cannot read it: {error.strerror}") from None
+        raise file_error(path, f"cannot read it: {error.strerror}") from None
+    except ValueError:
+        raise file_error(path, "no file can have this name") from None
     if len(data) > MAX_BYTES:
-        raise SpecError(f"{path}: larger than the limit of {MAX_BYTES:,} bytes; is this the right file?")
+        raise file_error(path, f"larger than the limit of {MAX_BYTES:,} bytes; is this the right file?")
     try:
         return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise SpecError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8") from None
+        raise SpecError(f"{visible(str(path))}:{line}: not UTF-8 text; save the file as UTF-8") from None
 
 
 def read_document(path: Path, faults: Faults) -> Node:
@@ -104,6 +109,7 @@ class _Composer:
         self._deepest = 0
 
     def document(self) -> Node:
+        caution_invisibles(self._path, self._lines, self._faults)
         try:
             roots = [
                 self._node(next(self._events), 0)
@@ -116,11 +122,12 @@ class _Composer:
             remedies = (remedy for text, remedy in _STRAYS.items() if text in nearby)
             remedy = next(remedies, "check indentation and brackets")
             raise self._faults.fatal(place, f"not valid YAML: {error.problem}; {remedy}") from None
-        except yaml.YAMLError:
-            raise SpecError(f"{self._path}: holds control characters; is this the right file?") from None
+        except (yaml.YAMLError, UnicodeError):
+            message = "the file holds control characters; is this the right file?"
+            raise self._faults.fatal(Place(self._path, 1, 1, ""), message) from None
         roots = [root for root in roots if root.value is not None]
         if not roots:
-            raise SpecError(f"{self._path}: the file is empty; `specjit import` prints a spec to start from")
+            raise file_error(self._path, "the file is empty; `specjit import` prints a spec to start from")
         if len(roots) > 1:
             raise self._faults.fatal(roots[1].place, "a second document starts here; keep one in each file")
         return roots[0]
@@ -144,6 +151,7 @@ class _Composer:
             self._faults.add(place, f"tags are not supported; remove `{event.tag.replace('tag:yaml.org,2002:', '!!')}`")
         if isinstance(event, yaml.ScalarEvent):
             self._check_whole(event, place)
+            self._check_disguise(event, place)
             node = Node(event.value if event.style else _scalar(event.value), place)
         elif isinstance(event, yaml.SequenceStartEvent):
             node = Node([self._node(item, depth + 1) for item in self._until_end()], place)
@@ -161,6 +169,14 @@ class _Composer:
             if end.source_line[end.column - 1 :].lstrip().startswith((",", "[", "{")):
                 message = 'a comma or bracket cuts this expression short; put it in quotes: "$(...)"'
                 raise self._faults.fatal(place, message)
+
+    def _check_disguise(self, event: Any, place: Place) -> None:
+        """An invisible character turns `false`, a number or an expression into text, which a condition finds true."""
+        if event.style or (seen := as_seen(event.value)) == event.value:
+            return
+        hides_expression = seen.startswith("$") and not event.value.startswith("$")
+        if hides_expression or not isinstance(_scalar(seen), str):
+            self._faults.add(place, f"an invisible character makes text of {show(event.value)}")
 
     def _count(self, place: Place, size: int, depth: int) -> None:
         self._size += size

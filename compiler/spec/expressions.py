@@ -7,10 +7,19 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
+from compiler.quoting import as_seen, is_invisible, shortened
+from compiler.spec.document import KeyPath
 from compiler.spec.faults import show
+from compiler.spec.tracing import Traced, entry_of
 
 MAX_LENGTH = 1000
 _MAX_MAGNITUDE = 2.0**63
+
+
+def _is_same(left: Any, right: Any) -> bool:
+    """Equal values are the same, except that `true` is not 1 and `false` is not 0."""
+    return left == right and isinstance(left, bool) == isinstance(right, bool)
+
 
 _ARITHMETIC: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -28,8 +37,8 @@ _COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
     ast.LtE: operator.le,
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
-    ast.Is: operator.is_,
-    ast.IsNot: operator.is_not,
+    ast.Is: _is_same,
+    ast.IsNot: lambda left, right: not _is_same(left, right),
     ast.In: lambda item, collection: item in collection,
     ast.NotIn: lambda item, collection: item not in collection,
 }
@@ -41,14 +50,17 @@ class ExpressionError(Exception):
     """An expression has no value. The message says why."""
 
 
-def evaluate(text: str, lookup: Callable[[str], Any]) -> Any:
-    """The value of `name` or `(expression)`. There are no loops, so the cost is bounded by the text's length."""
+def evaluate(text: str, lookup: Callable[[str], Any], reads: set[KeyPath] | None = None) -> Any:
+    """The value of `name` or `(expression)`. There are no loops, so the cost is bounded by the text's length.
+
+    Where `lookup` gives `Traced` values, the keys of the config that the expression uses are added to `reads`.
+    """
     if len(text) > MAX_LENGTH:
         raise ExpressionError(f"longer than the limit of {MAX_LENGTH:,} characters; name its parts under `let`")
     if not (text.isidentifier() or (text.startswith("(") and text.endswith(")"))):
         raise ExpressionError("write `$name` or `$(expression)`")
     try:
-        return _Interpreter(lookup).value(_parse(text))
+        return _Interpreter(lookup, set() if reads is None else reads).value(_parse(text))
     except SyntaxError as error:
         raise ExpressionError(f"not a valid expression: {error.msg}") from None
     except (RecursionError, MemoryError):
@@ -62,16 +74,39 @@ def _parse(text: str) -> ast.expr:
     return ast.parse(text, mode="eval").body
 
 
+def _compare(op: ast.cmpop, left: Any, right: Any) -> bool:
+    """Refuses the comparisons that would be false for a reason which the author cannot see."""
+    if _is_nan(left) or _is_nan(right):
+        raise ExpressionError("NaN cannot be compared; give the config a number in its place")
+    searches = isinstance(op, ast.In | ast.NotIn) and isinstance(left, str) and isinstance(right, list | dict)
+    for other in right if searches else [right]:
+        if _only_look_alike(left, other):
+            raise ExpressionError(f"{show(left)} and {show(other)} differ only in an invisible character; delete it")
+    return _COMPARISONS[type(op)](left, right)
+
+
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float) and math.isnan(value)
+
+
+def _only_look_alike(left: Any, right: Any) -> bool:
+    if not (isinstance(left, str) and isinstance(right, str)) or left == right:
+        return False
+    both = left + right
+    return not both.isascii() and any(map(is_invisible, both)) and as_seen(left) == as_seen(right)
+
+
 class _Interpreter:
-    def __init__(self, lookup: Callable[[str], Any]) -> None:
+    def __init__(self, lookup: Callable[[str], Any], reads: set[KeyPath]) -> None:
         self._lookup = lookup
+        self._reads = reads
 
     def value(self, node: ast.expr) -> Any:
         match node:
             case ast.Constant(None | int() | float() | str() as constant):
                 return constant
             case ast.Name(name):
-                return _CONSTANTS[name] if name in _CONSTANTS else self._lookup(name)
+                return self._use(self._named(name))
             case ast.List(items) | ast.Tuple(items):
                 return [self.value(item) for item in items]
             case ast.IfExp(test, body, otherwise):
@@ -87,9 +122,14 @@ class _Interpreter:
                 return -self._number(operand)
             case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
                 return _ARITHMETIC[type(op)](self._number(left), self._number(right))
+            case ast.Compare(ast.Name(name), [ast.Is() | ast.IsNot() as op], [ast.Name("null")]):
+                value, reads = self._named(name)
+                # Asking whether a key is set makes no use of its value.
+                self._reads.update(path for path in reads if path[-1:] != (name,))
+                return _compare(op, value, None)
             case ast.Compare(first, ops, rest):
                 values = [self.value(operand) for operand in (first, *rest)]
-                return all(_COMPARISONS[type(op)](*values[i : i + 2]) for i, op in enumerate(ops))
+                return all(_compare(op, *values[i : i + 2]) for i, op in enumerate(ops))
             case ast.Call(ast.Name("len"), [argument], []):
                 return len(self.value(argument))
             case ast.Call(ast.Name(name), arguments, []) if name in _FUNCTIONS:
@@ -103,11 +143,19 @@ class _Interpreter:
             f"and the functions len, {', '.join(_FUNCTIONS)}"
         )
 
+    def _named(self, name: str) -> Traced:
+        found = _CONSTANTS[name] if name in _CONSTANTS else self._lookup(name)
+        return found if isinstance(found, Traced) else Traced(found)
+
+    def _use(self, traced: Traced) -> Any:
+        self._reads.update(traced.reads)
+        return traced.value
+
     def _number(self, node: ast.expr) -> float:
         value = self.value(node)
-        if not isinstance(value, int | float):
+        if not isinstance(value, int | float) or _is_nan(value):
             raise ExpressionError(f"`{ast.unparse(node)}` must be a number, not {show(value)}")
-        if not abs(value) <= _MAX_MAGNITUDE:
+        if abs(value) > _MAX_MAGNITUDE:
             raise ExpressionError(f"`{ast.unparse(node)}` is too large; numbers stay within 2**63")
         return value
 
@@ -115,14 +163,16 @@ class _Interpreter:
         mapping = self.value(owner)
         if mapping is not None and not isinstance(mapping, dict):
             raise ExpressionError(f"`{ast.unparse(owner)}` must be a mapping, not {show(mapping)}")
-        return (mapping or {}).get(key)
+        return self._use(entry_of(mapping, key)) if mapping and key in mapping else None
 
     def _item(self, owner: ast.expr, index: ast.expr) -> Any:
         collection, key = self.value(owner), self.value(index)
         if not isinstance(collection, dict | list):
             raise ExpressionError(f"`{ast.unparse(owner)}` must be a list or a mapping, not {show(collection)}")
         try:
-            return collection[key]
+            return self._use(entry_of(collection, key)) if isinstance(collection, dict) else collection[key]
         except LookupError:
-            holds = ", ".join(collection) if isinstance(collection, dict) else f"{len(collection)} items"
+            holds = (
+                shortened(", ".join(collection), 200) if isinstance(collection, dict) else f"{len(collection)} items"
+            )
             raise ExpressionError(f"`{ast.unparse(owner)}` has no entry {show(key)}; it holds {holds}") from None

@@ -1,19 +1,30 @@
 """Families: specs whose values a `config.json` fills."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from compiler.errors import SpecError
 from compiler.spec.bundled import bundled, follow
 from compiler.spec.config import Config
-from compiler.spec.document import Node, read_document, without_nulls
-from compiler.spec.faults import Faults, show, suggest
+from compiler.spec.document import KeyPath, Node, read_document, without_nulls
+from compiler.spec.faults import Faults, file_error, show, suggest
 from compiler.spec.outline import MAX_LAYERS, SPEC_KEYS, read_layers, unknown_op
 from compiler.spec.scope import Scope
-from compiler.spec.typos import check_fields, check_names, op_names
+from compiler.spec.tracing import Traced, all_reads
+from compiler.spec.typos import check_fields, check_names, op_names, words_in
 
-_FAMILY_KEYS = ("match", "extends", "defaults", "let", "supports", "refusal")
+_FAMILY_KEYS = ("match", "extends", "defaults", "let", "supports", "harmless", "refusal")
 _MERGED_DEPTH = {"defaults": 1, "let": 1, "supports": 1, "layer_types": 1, "ops": 2}
+# The keys of a config that are read outside any expression.
+_FIXED_KEYS = ("model_type", "text_config", "eos_token_id")
+
+
+@dataclass(frozen=True)
+class FilledFamily:
+    spec: Node
+    vouched: frozenset[KeyPath]
+    """The keys that `supports` holds to one value. They need no other use."""
+    harmless: list[str]
+    """The family's own patterns for keys that may go unread."""
 
 
 def is_family(root: Node) -> bool:
@@ -27,39 +38,48 @@ def find_family(config: Config, faults: Faults) -> Node:
     for name, condition in conditions.items():
         if _matches(condition, config, faults):
             return families[name]
+    wanted = {*_FIXED_KEYS, *(key for condition in conditions.values() for key in _keys_of(condition, faults))}
+    config.check_disguised_keys(wanted, faults)
+    faults.raise_any()
     usable = ", ".join(name for name in conditions if "refusal" not in families[name].entries(faults))
-    raise SpecError(
-        f"{config.path}: no bundled family matches {_identity(config)}. The families are {usable}; "
-        "for another model, write a family file and pass it as the spec."
+    raise file_error(
+        config.path,
+        f"no bundled family matches {_identity(config)}. The families are {usable}; "
+        "for another model, write a family file and pass it as the spec.",
     )
 
 
-def fill_family(root: Node, config: Config, faults: Faults) -> Node:
+def fill_family(root: Node, config: Config, faults: Faults) -> FilledFamily:
     """The literal spec that `config` selects. Ops and layer types that it does not use are left out, uncomputed."""
     condition = root.entries(faults).get("match")
     if condition and not _matches(condition, config, faults):
+        config.check_disguised_keys({*_FIXED_KEYS, *_keys_of(condition, faults)}, faults)
         raise faults.fatal(condition.place, f"this family does not match {_identity(config)}; change `match`")
-    sections, inherited = _with_ancestors(root, faults, (root.place.file.resolve(),))
+    lineage = _lineage(root, faults, (root.place.file.resolve(),))
+    sections, inherited = _merged(lineage), _merged(lineage[:-1])
     if refusal := sections.get("refusal"):
-        message = f"{_identity(config)} is not supported: {refusal.plain()}"
+        message = f"{_identity(config)} is not supported: {' '.join(str(refusal.plain()).split())}"
         raise faults.fatal(config.place_of("model_type") or refusal.place, message)
 
+    words = words_in(sections.values())
     tables = {key: sections.pop(key).entries(faults) if key in sections else {} for key in _MERGED_DEPTH}
+    config.check_disguised_keys({*_FIXED_KEYS, *words, *tables["supports"]}, faults)
     scope = Scope(config, tables["defaults"], tables["let"], without_nulls(tables["supports"]), faults)
     ops, layer_types = tables["ops"], tables["layer_types"]
     check_fields(ops, faults)
     with faults.prerequisite():
-        for name, allowed in scope.supports.items():
-            scope.fill(Node(f"${name}", allowed.start))  # Looking a name up checks it, and no op may do so.
+        vouched = _check_supports(scope)
     with faults.prerequisite():  # The layers decide what else is computed.
         layers = {"layers": _fill_layers(sections["layers"], scope)} if "layers" in sections else {}
     earlier = len(faults)
-    spec = {key: layers.get(key) or scope.fill(node) for key, node in sections.items()}
+    spec = {key: layers.get(key) or scope.fill(node) for key, node in sections.items() if key != "harmless"}
+    harmless = _harmless(lineage, scope)
     used = set(read_layers(spec["layers"], faults)) if "layers" in spec else set()
     for name, place in used:
         if name not in layer_types:
             faults.add(place, f"`{name}` is not under `layer_types`; {suggest(name, layer_types)}")
     names = {name for name, _ in used}
+    _caution_mixed_types(lineage, names, faults)
     kept = {name: node for name, node in layer_types.items() if name in names}
     spec["layer_types"] = scope.fill(Node(kept, root.place))
     blocks = [spec[key] for key in ("input", "layer_types", "output") if key in spec]
@@ -70,7 +90,58 @@ def fill_family(root: Node, config: Config, faults: Faults) -> Node:
         check_names(introduced, tables, sections, names, faults)
     if incomplete:  # A failed expression left a null, which would be reported again as a missing value.
         faults.raise_any()
-    return replace(root, value=spec)
+    return FilledFamily(replace(root, value=spec), vouched, harmless)
+
+
+def _check_supports(scope: Scope) -> frozenset[KeyPath]:
+    """Returns the keys behind the names that can have only one value, or null."""
+    vouched: set[KeyPath] = set()
+    for name, allowed in scope.supports.items():
+        checked = scope.fill(Node(f"${name}", allowed.start))  # Looking a name up checks it, and no op may do so.
+        if sum(item.value is not None for item in allowed.items()) <= 1:
+            vouched.update(all_reads(checked))
+    return frozenset(vouched)
+
+
+def _harmless(lineage: list[dict[str, Node]], scope: Scope) -> list[str]:
+    """The patterns of every generation."""
+    patterns = []
+    for own in lineage:
+        if "harmless" not in own:
+            continue
+        # An heir may leave an ancestor's condition without a value. That is no fault: the key is then listed.
+        faults = scope.faults if own is lineage[-1] else Faults()
+        for item in replace(scope, faults=faults).fill(own["harmless"]).items():
+            if isinstance(item.value, str):
+                patterns.append(item.value)
+            elif item.value is not None:
+                faults.add(item.place, f"`harmless` takes a list of the config's keys, not {show(item.value)}")
+    return patterns
+
+
+def _caution_mixed_types(lineage: list[dict[str, Node]], used: set[str], faults: Faults) -> None:
+    """A change to `dense` is usually meant for `sliding` too. Inherited as it is, that is another model's layer."""
+    tables = [own["layer_types"].value for own in lineage if "layer_types" in own]
+    versions: dict[str, list[tuple[int, Node]]] = {}
+    for generation, table in enumerate(tables):
+        for name, node in table.items() if isinstance(table, dict) else ():
+            if name in used:
+                versions.setdefault(name, []).append((generation, node))
+    bundled_files = {path.resolve() for path in bundled("families").values()}
+    for name, history in versions.items():
+        generation, node = history[-1]
+        if len(history) == 1 or node.plain() == history[-2][1].plain():
+            continue
+        older = [other for other in versions if versions[other][-1][0] < generation]
+        if node.place.file.resolve() in bundled_files:  # Its bundled ancestors' changes are known to agree with it.
+            older = [other for other in older if len(versions[other]) == 1]
+        if older:
+            others = ", ".join(f"`{other}`" for other in older)
+            faults.caution(
+                node.start,
+                f"the layer type `{name}` is overridden here, but other layers inherit {others} unchanged; "
+                f"write {others} under your family's `layer_types` too, with the same change if it applies",
+            )
 
 
 def _introduced(table: dict[str, Node], inherited: Node | None) -> dict[str, Node]:
@@ -83,6 +154,11 @@ def _identity(config: Config) -> str:
     return f"`model_type` {show(model_type)}" if model_type else "a config with no `model_type`"
 
 
+def _keys_of(condition: Node, faults: Faults) -> list[str]:
+    keys = condition.entries(faults).get("keys")
+    return [str(item.value) for item in keys.items()] if keys else []
+
+
 def _matches(condition: Node, config: Config, faults: Faults) -> bool:
     tests = condition.entries(faults, ("model_type", "keys"))
     wanted = {key: [item.value for item in node.items()] for key, node in tests.items()}
@@ -91,16 +167,22 @@ def _matches(condition: Node, config: Config, faults: Faults) -> bool:
     )
 
 
-def _with_ancestors(root: Node, faults: Faults, visiting: tuple[Path, ...]) -> tuple[dict[str, Node], dict[str, Node]]:
-    """The merged sections, and those of the ancestors alone."""
+def _lineage(root: Node, faults: Faults, visiting: tuple[Path, ...]) -> list[dict[str, Node]]:
+    """The sections of each file, from the first ancestor to `root`."""
     own = root.entries(faults, (*_FAMILY_KEYS, *SPEC_KEYS))
     own.pop("match", None)
-    sections: dict[str, Node] = {}
     if parent := own.pop("extends", None):
         path = follow(parent, "families", faults, visiting)
-        sections, _ = _with_ancestors(read_document(path, faults), faults, (*visiting, path))
-    merged = {key: _merge(sections.get(key), node, _MERGED_DEPTH.get(key, 0)) for key, node in own.items()}
-    return without_nulls(sections | merged), sections
+        return [*_lineage(read_document(path, faults), faults, (*visiting, path)), own]
+    return [own]
+
+
+def _merged(lineage: list[dict[str, Node]]) -> dict[str, Node]:
+    sections: dict[str, Node] = {}
+    for own in lineage:
+        merged = {key: _merge(sections.get(key), node, _MERGED_DEPTH.get(key, 0)) for key, node in own.items()}
+        sections = without_nulls(sections | merged)
+    return sections
 
 
 def _merge(old: Node | None, new: Node, depth: int) -> Node:
@@ -123,8 +205,8 @@ def _fill_layers(node: Node, scope: Scope) -> Node:
     types = []
     for layer in range(int(count)):
         with scope.faults.prerequisite():
-            types.append(scope.binding({"layer": layer}).fill(run["type"]))
-    return replace(node, value=types)
+            types.append(scope.binding({"layer": Traced(layer)}).fill(run["type"]))
+    return replace(node, value=types, reads=filled.reads)
 
 
 def _fill_reachable(ops: dict[str, Node], blocks: list[Node], scope: Scope) -> dict[str, Node]:

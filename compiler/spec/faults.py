@@ -1,17 +1,22 @@
 """Places in source files, and the faults found at them."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from compiler.errors import SpecError
+from rich.cells import cell_len
+
+from compiler.errors import SpecError, warn
+from compiler.quoting import quote, shortened, visible
 
 _MOST_FAULTS = 100
 _MOST_CHOICES = 200
 _EXCERPT_WIDTH = 120
+_LONGEST_PATH = 300
 
 
 @dataclass(frozen=True, order=True)
@@ -24,12 +29,23 @@ class Place:
     source_line: str
 
     def describe(self, message: str) -> str:
-        heading = f"{self.file}:{self.line}:{self.column}: {message}"
-        if not self.source_line.strip():
+        heading = visible(f"{self.file}:{self.line}:{self.column}: {_with_short_names(message)}")
+        if not self.source_line.strip(" \t"):
             return heading
         start = max(0, self.column - _EXCERPT_WIDTH + 20)
-        excerpt = self.source_line[start : start + _EXCERPT_WIDTH]
-        return f"{heading}\n    {excerpt}\n    {' ' * (self.column - 1 - start)}^"
+        before = visible(self.source_line[start : self.column - 1])[-_EXCERPT_WIDTH:]
+        after = visible(self.source_line[self.column - 1 : start + _EXCERPT_WIDTH])[:_EXCERPT_WIDTH]
+        return f"{heading}\n    {before}{after}\n    {' ' * cell_len(before)}^"
+
+
+def file_error(path: Path, message: str) -> SpecError:
+    """The error for a fault of a whole file."""
+    return SpecError(visible(f"{shortened(str(path), _LONGEST_PATH)}: {_with_short_names(message)}"))
+
+
+def _with_short_names(message: str) -> str:
+    """The names between backticks come from a user's file, and can be of any length."""
+    return re.sub(r"`([^`]*)`", lambda name: f"`{shortened(name[1])}`", message)
 
 
 class Faults:
@@ -38,6 +54,7 @@ class Faults:
     def __init__(self, footnote: str = "") -> None:
         self.footnote = footnote
         self._found: set[tuple[Place, str]] = set()
+        self._cautions: set[tuple[Place, str]] = set()
 
     def __len__(self) -> int:
         return len(self._found)
@@ -46,6 +63,14 @@ class Faults:
         self._found.add((place, message))
         if len(self._found) >= _MOST_FAULTS:
             raise self._error()
+
+    def caution(self, place: Place, message: str) -> None:
+        """For what is legal, but likely a mistake. It joins any error, which it may explain, or else is a warning."""
+        self._cautions.add((place, message))
+
+    def warn_of_cautions(self) -> None:
+        for place, message in sorted(self._cautions):
+            warn(place.describe(message))
 
     def fatal(self, place: Place, message: str) -> SpecError:
         """The error for a fault that nothing can be read past, together with those before it."""
@@ -65,10 +90,10 @@ class Faults:
             raise self._error()
 
     def _error(self) -> SpecError:
-        lines = [place.describe(message) for place, message in sorted(self._found)]
-        if len(lines) >= _MOST_FAULTS:
+        lines = [place.describe(message) for place, message in sorted(self._found | self._cautions)]
+        if len(self) >= _MOST_FAULTS:
             lines.append(f"Checking stops at {_MOST_FAULTS} faults; there may be more.")
-        return SpecError("\n".join([*lines, self.footnote]).strip())
+        return SpecError("\n".join([*lines, visible(self.footnote)]).strip())
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
@@ -92,5 +117,4 @@ def show(value: object) -> str:
             return "a mapping"
         case list():
             return "a list"
-    text = repr(value)
-    return text if len(text) <= 60 else f"{text[:57]}..."
+    return quote(value)

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from compiler.quoting import invisible_offsets
 from compiler.spec.bundled import YAML_SUFFIXES
 from compiler.spec.document import REAL, Node
 from compiler.spec.ops import Mlp, Moe
@@ -101,6 +102,18 @@ def _inline(value: Any, in_list: bool = False) -> str:
             return f"[{', '.join(_inline(item, in_list=True) for item in value)}]"
         case float():
             return repr(value).removesuffix(".0").replace("e-0", "e-")
+        case str() if list(invisible_offsets(value)):
+            return _escaped(value)
         case str() if REAL.match(value):
             return f"'{value}'"
     return yaml.safe_dump([value], default_flow_style=True, width=1 << 30, allow_unicode=True).strip()[1:-1]
+
+
+def _escaped(text: str) -> str:
+    """In double quotes, on one line. PyYAML would write some invisible characters raw, or escape all but ASCII."""
+    hidden = set(invisible_offsets(text))
+    characters = [
+        character.encode("unicode_escape").decode() if offset in hidden or character == "\\" else character
+        for offset, character in enumerate(text)
+    ]
+    return '"' + "".join(characters).replace('"', '\\"') + '"'

@@ -1,20 +1,34 @@
 """From a name or a file to a spec."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 from compiler.errors import SpecError
+from compiler.quoting import quote, shortened, visible
 from compiler.spec.bundled import YAML_SUFFIXES, bundled
-from compiler.spec.config import read_config
+from compiler.spec.config import Config, read_config
 from compiler.spec.document import Node, read_document
 from compiler.spec.expand import expand
-from compiler.spec.family import fill_family, find_family, is_family
-from compiler.spec.faults import Faults, suggest
+from compiler.spec.family import FilledFamily, fill_family, find_family, is_family
+from compiler.spec.faults import Faults, file_error, suggest
 from compiler.spec.literal import write_literal
 from compiler.spec.outline import Outline, read_outline
 from compiler.spec.tree import Spec
+from compiler.spec.unread import describe_unread, unread_keys
 
 type SpecSource = str | os.PathLike[str] | None
+
+
+@dataclass(frozen=True)
+class _Draft:
+    """An outline, and the config and family that it came from, if any."""
+
+    outline: Outline
+    origin: tuple[Config, FilledFamily] | None = None
+
+    def notes(self) -> list[str]:
+        return describe_unread(unread_keys(*self.origin)) if self.origin else []
 
 
 def load_spec(source: SpecSource, config: Path | None = None) -> Spec:
@@ -22,52 +36,75 @@ def load_spec(source: SpecSource, config: Path | None = None) -> Spec:
 
     `config` fills a family file. Without a `source`, it fills the bundled family that matches it.
     """
-    faults = Faults()
-    return expand(_outline(source, config, faults), faults)
+    spec, _ = _load(source, config)
+    return spec
+
+
+def load_with_notes(source: SpecSource, config: Path | None = None) -> tuple[Spec, list[str]]:
+    """As `load_spec`, with lines that list the keys of the config that the spec does not use."""
+    spec, draft = _load(source, config)
+    return spec, draft.notes()
 
 
 def literal_spec(source: SpecSource, config: Path | None = None) -> str:
     """YAML without expressions that loads to the same spec as `load_spec(source, config)`."""
+    _, draft = _load(source, config)
+    return "".join(f"# {line}\n" for line in draft.notes()) + write_literal(draft.outline)
+
+
+def _load(source: SpecSource, config: Path | None) -> tuple[Spec, _Draft]:
     faults = Faults()
-    outline = _outline(source, config, faults)
-    expand(outline, faults)
-    return write_literal(outline)
+    draft = _draft(source, config, faults)
+    spec = expand(draft.outline, faults)
+    faults.warn_of_cautions()
+    return spec, draft
 
 
-def _outline(source: SpecSource, config: Path | None, faults: Faults) -> Outline:
+def _draft(source: SpecSource, config: Path | None, faults: Faults) -> _Draft:
     if source is None:
         if config is None:
             raise SpecError("there is no model: name a spec, or weights that come with a config.json")
         return _filled(None, config, faults)
     path = _locate(source)
     if path.is_dir():
-        if not (path / "config.json").is_file():
-            raise SpecError(f"{path}: the folder has no config.json; pass a spec, and the folder as its weights")
+        if not os.path.isfile(path / "config.json"):  # noqa: PTH113  Never raises, for any folder.
+            raise file_error(path, "the folder has no config.json; pass a spec, and the folder as its weights")
         return _filled(None, path / "config.json", faults)
     if path.suffix.lower() == ".json":
         return _filled(None, path, faults)
     root = read_document(path, faults)
     if not is_family(root):
-        return read_outline(root, path.stem, faults)
+        return _Draft(read_outline(root, path.stem, faults))
     if config is None:
-        raise SpecError(f"{path}: a family needs a config.json to fill it; pass weights that come with one")
+        raise file_error(path, "a family needs a config.json to fill it; pass weights that come with one")
     return _filled(root, config, faults)
 
 
-def _filled(family: Node | None, config_path: Path, faults: Faults) -> Outline:
+def _filled(root: Node | None, config_path: Path, faults: Faults) -> _Draft:
     config = read_config(config_path)
-    family = family or find_family(config, faults)
-    faults.footnote = f"The family {family.place.file.stem} was filled from {config_path}."
-    return read_outline(fill_family(family, config, faults), family.place.file.stem, faults)
+    root = root or find_family(config, faults)
+    name = root.place.file.stem
+    faults.footnote = f"The family {name} was filled from {config_path}."
+    family = fill_family(root, config, faults)
+    return _Draft(read_outline(family.spec, name, faults), (config, family))
 
 
 def _locate(source: str | os.PathLike[str]) -> Path:
+    if not isinstance(source, str | os.PathLike):
+        raise SpecError(f"a spec is a bundled name or a path, not {quote(source)}")
     models = bundled("models")
     if isinstance(source, str) and source in models:
         return models[source]
-    path = Path(source).expanduser()
-    if source != "" and path.exists():
+    path = Path(source)
+    try:
+        path = path.expanduser()
+    except (RuntimeError, ValueError):
+        if not os.path.exists(path):  # noqa: PTH110
+            raise file_error(path, f"`{path.parts[0]}` is no user's home folder; write the path in full") from None
+    if source != "" and os.path.exists(path):  # noqa: PTH110  Never raises, for any name.
         return path
     if len(path.parts) > 1 or path.suffix.lower() in (*YAML_SUFFIXES, ".json"):
-        raise SpecError(f"{path}: there is no such file or folder")
-    raise SpecError(f"`{source}` is no file, folder or bundled spec; {suggest(source, models)}")
+        raise file_error(path, "there is no such file or folder")
+    raise SpecError(
+        f"`{visible(shortened(str(source)))}` is no file, folder or bundled spec; {suggest(source, models)}"
+    )

@@ -2,16 +2,36 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import PydanticCustomError
+
+_FLOAT32_MAX = 3.4e38
+_FLOAT32_TINY = 1.2e-38
 
 
 def _whole(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def _no_overflow(value: float) -> float:
+    if abs(value) > _FLOAT32_MAX:
+        raise PydanticCustomError("overflow", f"of size at most {_FLOAT32_MAX:g}, to fit in float32")
+    return value
+
+
+def _no_underflow(value: float) -> float:
+    if value < _FLOAT32_TINY:
+        raise PydanticCustomError("underflow", f"at least {_FLOAT32_TINY:g}, or float32 takes it for 0")
+    return value
+
+
 type Count = Annotated[int, Field(gt=0, lt=2**31, strict=True), BeforeValidator(_whole)]
-type Finite = Annotated[float, Field(allow_inf_nan=False, strict=True)]
-type Positive = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
+type Finite = Annotated[float, Field(allow_inf_nan=False, strict=True), AfterValidator(_no_overflow)]
+type Positive = Annotated[
+    float, Field(gt=0, allow_inf_nan=False, strict=True), AfterValidator(_no_overflow), AfterValidator(_no_underflow)
+]
+# A limit beyond float32 is one that nothing reaches.
+type Limit = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True), AfterValidator(_no_underflow)]
 type Format = Literal["dense", "mxfp4"]
 type Projection = Literal["q", "k", "v", "out"]
 
@@ -130,7 +150,7 @@ class Attention(Fields):
     soft_cap: Positive | None = None
     """Scores become `soft_cap * tanh(scores / soft_cap)`."""
     qk_norm: QKNorm | None = None
-    clamp: Positive | None = None
+    clamp: Limit | None = None
     """Limits the magnitude of projected queries, keys and values."""
     value_scale: Finite = 1.0
     rope: Rope | None = None
@@ -153,7 +173,7 @@ class Activation(Fields):
     kind: Literal["swiglu", "geglu", "geglu_tanh", "reglu", "reglu2", "silu", "gelu", "gelu_tanh", "relu", "relu2"]
     alpha: Positive = 1.0
     """SiLU becomes `x * sigmoid(alpha * x)`."""
-    clamp: Positive | None = None
+    clamp: Limit | None = None
     """Limits the input of `f` from above, and `up` on both sides."""
     up_offset: Finite = 0.0
 

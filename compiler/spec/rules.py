@@ -8,6 +8,10 @@ type Breach = tuple[str, str]
 """The dotted path of the field at fault, and the message."""
 
 MXFP4_BLOCK = 32
+# An angle is a position, below 2**31, over a rope's factor. It must fit in float32.
+_LEAST_ROPE_FACTOR = 1e-28
+# YaRN divides by the logarithm of theta.
+_LEAST_YARN_THETA = 1.000001
 
 
 def breaches(op: Op, hidden: int | None) -> Iterator[Breach]:
@@ -37,6 +41,11 @@ def _rope(rope: Rope, head_dim: int) -> Iterator[Breach]:
         )
     if rope.theta <= 1:
         yield "rope.theta", f"`theta` must be greater than 1, not {rope.theta:g}"
+    elif rope.yarn and rope.theta < _LEAST_YARN_THETA:
+        yield "rope.theta", f"`theta` must be at least {_LEAST_YARN_THETA} under `yarn`, not {rope.theta}"
+    for field, factor in _rope_factors(rope):
+        if factor < _LEAST_ROPE_FACTOR:
+            yield field, f"a factor of {factor:g} makes the angles overflow; it must be at least {_LEAST_ROPE_FACTOR:g}"
     kinds = [kind for kind in ("linear", "llama3", "yarn", "longrope") if getattr(rope, kind)]
     if len(kinds) > 1:
         yield f"rope.{kinds[1]}", f"a rope takes one kind of scaling; keep `{kinds[0]}` or `{kinds[1]}`"
@@ -47,6 +56,15 @@ def _rope(rope: Rope, head_dim: int) -> Iterator[Breach]:
     for name in ("short_factors", "long_factors") if rope.longrope else ():
         if (count := len(getattr(rope.longrope, name))) != dims // 2:
             yield f"rope.longrope.{name}", f"`{name}` needs {dims // 2} values, one per rotated pair, not {count}"
+
+
+def _rope_factors(rope: Rope) -> Iterator[tuple[str, float]]:
+    for kind, scaling in (("linear", rope.linear), ("llama3", rope.llama3), ("yarn", rope.yarn)):
+        if scaling:
+            yield f"rope.{kind}.factor", scaling.factor
+    if rope.longrope:
+        yield "rope.longrope.short_factors", min(rope.longrope.short_factors, default=1)
+        yield "rope.longrope.long_factors", min(rope.longrope.long_factors, default=1)
 
 
 def _activation(activation: Activation) -> Iterator[Breach]:

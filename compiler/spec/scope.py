@@ -2,12 +2,12 @@
 
 import difflib
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from compiler.spec.config import Config
-from compiler.spec.document import MAX_DEPTH, Node
+from compiler.spec.document import MAX_DEPTH, KeyPath, Node
 from compiler.spec.expressions import ExpressionError, evaluate
 from compiler.spec.faults import Faults, Place, show
+from compiler.spec.tracing import Traced, entry_of, trace_node
 
 MAX_STEPS = 500_000
 
@@ -32,14 +32,14 @@ class Scope:
     supports: dict[str, Node]
     """For some names, the only values that the family expresses."""
     faults: Faults
-    local: dict[str, Any] = field(default_factory=dict)
+    local: dict[str, Traced] = field(default_factory=dict)
     _meter: _Meter = field(default_factory=_Meter)
-    _known: dict[str, Any] = field(default_factory=dict, init=False)
+    _known: dict[str, Traced] = field(default_factory=dict, init=False)
     _origins: dict[str, Place] = field(default_factory=dict, init=False)
     """For a name, the first setting of the config that went into its value."""
     _pending: list[str] = field(default_factory=list, init=False)
 
-    def binding(self, names: dict[str, Any]) -> "Scope":
+    def binding(self, names: dict[str, Traced]) -> "Scope":
         return replace(self, local=self.local | names)
 
     def fill(self, node: Node) -> Node:
@@ -49,9 +49,11 @@ class Scope:
             case str(text) if text.startswith("$"):
                 self._meter.steps += len(text) // 8  # Roughly the expression's number of operations.
                 try:
-                    value = evaluate(text[1:], self._lookup)
+                    reads: set[KeyPath] = set()
+                    value = evaluate(text[1:], self._lookup, reads)
                     copied = text[1:] not in self.let and self._origins.get(text[1:])  # Then a fault is the config's.
-                    return replace(self._node(value, copied or node.place, 0), key_place=node.key_place)
+                    computed = self._node(Traced(value, frozenset(reads)), copied or node.place, 0)
+                    return replace(computed, key_place=node.key_place)
                 except ExpressionError as error:
                     self.faults.add(node.place, str(error))
                 except _ReportedError:
@@ -60,17 +62,21 @@ class Scope:
                 return replace(node, value=None)
             case list(items):
                 filled = [(item, self.fill(item)) for item in items]
-                return replace(node, value=[new for old, new in filled if new.value is not None or old.value is None])
+                kept = [new for old, new in filled if new.value is not None or old.value is None]
+                why_dropped = [new.reads for _, new in filled if new.value is None]
+                return replace(node, value=kept, reads=node.reads.union(*why_dropped))
             case dict(entries) if "let" in entries:
-                local = {name: self.fill(value).plain() for name, value in entries["let"].entries(self.faults).items()}
+                definitions = entries["let"].entries(self.faults)
+                local = {name: trace_node(self.fill(value)) for name, value in definitions.items()}
                 rest = {key: value for key, value in entries.items() if key != "let"}
                 return self.binding(local).fill(replace(node, value=rest))
             case dict(entries):
                 return replace(node, value={key: self.fill(value) for key, value in entries.items()})
         return node
 
-    def _lookup(self, name: str) -> Any:
-        value = self._value(name)
+    def _lookup(self, name: str) -> Traced:
+        traced = self._value(name)
+        value = traced.value
         if name in self._origins and self._pending:
             self._origins.setdefault(self._pending[-1], self._origins[name])
         if allowed := self.supports.get(name):
@@ -80,9 +86,9 @@ class Scope:
                     self.config.place_of(name) or self._origins.get(name) or allowed.start,
                     f"`{name}` is {show(value)}, which is not supported; it can be {', '.join(map(show, values))}",
                 )
-        return value
+        return traced
 
-    def _value(self, name: str) -> Any:
+    def _value(self, name: str) -> Traced:
         if name in self.local:
             return self.local[name]
         if name in self.let:
@@ -93,7 +99,7 @@ class Scope:
         if name in self.config.values and not (derived and self.config.values[name] is None):
             if self.config.values[name] is not None and (place := self.config.place_of(name)):
                 self._origins[name] = place
-            return self.config.values[name]
+            return self.config.values.entries[name]
         if default is None:
             raise ExpressionError(self._unknown(name))
         return self._defined(name, default)
@@ -107,14 +113,14 @@ class Scope:
         guess = f"did you mean `{nearest[0]}`? If not, " if nearest else ""
         return f"the config has no `{name}`; {guess}add it there, or to the family's `defaults`"
 
-    def _defined(self, name: str, definition: Node) -> Any:
+    def _defined(self, name: str, definition: Node) -> Traced:
         if name in self._pending:
             raise ExpressionError(f"`{name}` depends on itself: {' -> '.join([*self._pending, name])}")
         if name not in self._known:
             failures = self._meter.failures
             self._pending.append(name)
             try:
-                value = self.fill(definition).plain()
+                value = trace_node(self.fill(definition))
             finally:
                 self._pending.pop()
             if self._meter.failures > failures:
@@ -122,13 +128,14 @@ class Scope:
             self._known[name] = value
         return self._known[name]
 
-    def _node(self, value: Any, place: Place, depth: int) -> Node:
+    def _node(self, traced: Traced, place: Place, depth: int) -> Node:
         self._spend(place, depth)
+        value = traced.value
         if isinstance(value, dict):
-            return Node({key: self._node(item, place, depth + 1) for key, item in value.items()}, place)
-        if isinstance(value, list):
-            return Node([self._node(item, place, depth + 1) for item in value], place)
-        return Node(value, place)
+            value = {key: self._node(entry_of(value, key), place, depth + 1) for key in value}
+        elif isinstance(value, list):
+            value = [self._node(Traced(item), place, depth + 1) for item in value]
+        return Node(value, place, reads=traced.reads)
 
     def _spend(self, place: Place, depth: int) -> None:
         self._meter.steps += 1

@@ -48,6 +48,11 @@ def check_names(
             faults.add(node.start, f"nothing in the family uses `{name}` under `{section}`; {remedy}")
 
 
+def words_in(nodes: Iterable[Node]) -> set[str]:
+    """Every name, key and quoted word in the expressions of `nodes`."""
+    return {word for text in _texts(nodes) if text.startswith("$") for word in re.findall(r"\w+", text)}
+
+
 def op_names(node: Node) -> Iterator[Node]:
     """The places where a block or an op names an op."""
     match node.value:

@@ -32,6 +32,10 @@ supports:
   rope_interleaved: [false]
   rope_per_layer_type: [false]
 
+harmless:
+  - $('rope_*.type' if rope_config.rope_type else null)
+  - $('*original_max_position_embeddings' if rope_type in ['default', 'linear'] else null)
+
 let:
   # MLX describes its quantisation without naming a method.
   quant_method: $(quantization_config and (quantization_config.quant_method or 'unnamed') or null)

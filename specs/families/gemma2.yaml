@@ -21,6 +21,9 @@ defaults:
 supports:
   use_bidirectional_attention: [false, null]
 
+# transformers reads `hidden_activation` and `sliding_window` instead.
+harmless: [hidden_act, sliding_window_size]
+
 let:
   hidden_act: $(hidden_activation or 'gelu_pytorch_tanh')
   windowed: $(listed_as_sliding if layer_types else layer % 2 == 0)

@@ -14,6 +14,10 @@ defaults:
 supports:
   rope_per_layer_type: null
 
+harmless:
+  - attn_logit_softcapping
+  - $('*sliding_window_pattern' if layer_types else null)
+
 let:
   windowed: $(listed_as_sliding if layer_types else (layer + 1) % sliding_window_pattern != 0)
   rope_config: $(rope_scaling or rope_parameters.full_attention or rope_parameters)

@@ -23,6 +23,9 @@ supports:
   partial_rotary: null
   scoring_func: [sigmoid]
 
+harmless:
+  - $('topk_group' if (n_group or 1) == 1 else null)
+
 let:
   routed: $(layer >= first_k_dense_replace)
   qk_norm: {eps: $rms_norm_eps}

@@ -19,6 +19,9 @@ supports:
   scale_attn_by_inverse_layer_idx: [false]
   add_cross_attention: [false]
 
+# transformers ignores the first three. The last changes only rounding.
+harmless: [n_ctx, n_special, intermediate_size, reorder_and_upcast_attn]
+
 let:
   head_dim: $(hidden_size // num_attention_heads)
   hidden_act: $activation_function

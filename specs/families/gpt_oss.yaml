@@ -19,6 +19,15 @@ defaults:
 supports:
   quant_method: [null, mxfp4, affine]
 
+harmless:
+  # transformers ignores these.
+  - hidden_act
+  - initial_context_length
+  - $('experts_per_token' if experts_per_token == num_experts_per_tok else null)
+  # The tensors show how each is stored.
+  - quantization
+  - quantization_config
+
 let:
   # MLX has a `mode` for a method, and its first versions had only the affine one.
   quant_method: $(quantization_config.quant_method or quantization_config.mode

@@ -6,6 +6,9 @@ defaults:
   max_position_embeddings: 131072
   sliding_window: 4096
 
+harmless:
+  - $('sliding_window' if sliding_window and layer_types and 'sliding_attention' not in layer_types else null)
+
 let:
   attention_bias: false
   windowed: $(sliding_window is not null and (not layer_types or listed_as_sliding))

@@ -9,6 +9,9 @@ defaults:
 supports:
   partial_rotary: null
 
+# transformers gives Phi-3 no biases, whatever this says.
+harmless: [attention_bias]
+
 let:
   attention_bias: false
   windowed: $(sliding_window is not null)

@@ -12,7 +12,12 @@ defaults:
   decoder_sparse_step: 1
   mlp_only_layers: []
 
+harmless:
+  - max_window_layers
+  - $('intermediate_size' if decoder_sparse_step == 1 and not mlp_only_layers else null)
+
 let:
+  any_windowed: $use_sliding_window
   windowed: $use_sliding_window
   routed: $(num_local_experts > 0 and layer not in (mlp_only_layers or []) and (layer + 1) % decoder_sparse_step == 0)
 

@@ -270,7 +270,7 @@ def test_layer_types_that_a_config_names_need_no_mention(derive):
     assert len(derive(LLAMA | {"kinds": ["mixing"]}, family).layers) == 1
 
 
-NAMES = {"n": 6, "items": [1, 3], "table": {"key": 5}, "nothing": None}
+NAMES = {"n": 6, "items": [1, 3], "table": {"key": 5}, "nothing": None, "words": ["two words"]}
 
 
 @pytest.mark.parametrize(
@@ -283,6 +283,14 @@ NAMES = {"n": 6, "items": [1, 3], "table": {"key": 5}, "nothing": None}
         ("(table.absent or nothing.key or max(1, sqrt(4)))", 2),
         ("(nothing is null or undefined)", True),
         ("(table.__class__)", None),
+        ("(n * 1000 is 6000)", True),
+        ("(n / 2 is 3)", True),
+        ("(items is [1, 3])", True),
+        ("(items is not [1, 3])", False),
+        ("(words[0] is 'two words')", True),
+        ("(words[0] is not 'two')", True),
+        ("(0 is false or 1 is true or 0 is null or '' is null or false is null or n is null)", False),
+        ("(0 is not false and (n > 1) is true and n is not null)", True),
     ],
 )
 def test_expressions(text, value):
