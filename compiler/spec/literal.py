@@ -111,6 +111,7 @@ def _inline(value: Any, in_list: bool = False) -> str:
 
 def _escaped(text: str) -> str:
     """In double quotes, on one line. PyYAML would write some invisible characters raw, or escape all but ASCII."""
+    text = text.encode(errors="replace").decode()  # YAML cannot spell the surrogates of an undecodable file name.
     hidden = set(invisible_offsets(text))
     characters = [
         character.encode("unicode_escape").decode() if offset in hidden or character == "\\" else character

@@ -122,6 +122,11 @@ def test_check_import_and_explain_escape_names(hostile_spec, sources):
     assert load_spec(*sources(text=literal)) == spec
 
 
+def test_a_name_that_is_not_unicode_still_imports(sources):
+    literal = literal_spec(*sources(json.dumps(LLAMA | {"title": "a\udce9"}), "extends: llama\nname: $title"))
+    assert load_spec(*sources(text=literal)).name == "a?"
+
+
 @pytest.mark.parametrize(
     ("config", "text"),
     [
