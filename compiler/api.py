@@ -5,23 +5,22 @@ from pathlib import Path
 from typing import Unpack
 
 from compiler.devices import Devices, default_device
-from compiler.environment import configure_jax, enable_compile_cache
-from compiler.errors import CapabilityError, CheckpointError
+from compiler.environment import enable_compile_cache
+from compiler.errors import CapabilityError, CheckpointError, warn
 from compiler.lower.options import Requested, resolve_options
 from compiler.lower.program import Program
 from compiler.runtime import model
 from compiler.runtime.capacity import check_memory
-from compiler.runtime.vocabulary import load_vocabulary
+from compiler.runtime.vocabulary import Vocabulary, load_vocabulary
+from compiler.spec import Spec
 from compiler.tools.explain import Explanation
 from compiler.tools.profile.capture import Profile
-from compiler.weights.binding import bind
-from compiler.weights.files import locate
+from compiler.weights.binding import fit
+from compiler.weights.files import Files, locate_tokenizer
 from compiler.weights.load import load_weights
 from compiler.weights.random import random_weights
 from compiler.weights.sources import Name, resolve
 from pallas_kernels.hopper import is_hopper
-
-configure_jax()
 
 
 class Model(model.Model):
@@ -73,6 +72,8 @@ def compile(
 
     `spec` is a bundled spec's name, a spec or family file, a checkpoint folder or a Hugging Face id; without it, the
     spec is derived from the `config.json` of `weights`. `weights` is a folder, a Hugging Face id or "random".
+    `revision` is a branch, tag or commit on the hub. `tokenizer` is a folder, an id or a `tokenizer.json` whose
+    tokenizer and chat template take the place of the checkpoint's.
     """
     resolved, files = resolve(spec, weights, revision)
     if files is None and weights != "random":
@@ -88,11 +89,25 @@ def compile(
     devices.require()
     if device.platform == "gpu" and not devices.spans_processes:  # Processes can hang unless all hit it, or none.
         enable_compile_cache()
-    vocabulary = load_vocabulary(files, None if tokenizer is None else locate(tokenizer))
-    binding = bind(resolved, files) if files else None
-    program = Program(resolved, settled, devices, binding.formats if binding else {})
-    check_memory(program)
+    checkpoint = fit(resolved, files) if files else None
+    vocabulary = _vocabulary(resolved, files, tokenizer)
+    program = Program(resolved, settled, devices, checkpoint.formats if checkpoint else {})
+    check_memory(program)  # Headers alone were read so far, so a model that is too large costs no download.
+    binding = checkpoint.bind() if checkpoint else None
+    if binding and binding.spec != resolved:  # The head turned out to have a matrix of its own.
+        program = Program(binding.spec, settled, devices, binding.formats)
+        check_memory(program)
     recipes = program.graph.weights()
     if binding:
         return Model(program, load_weights(recipes, binding, settled.dtype, devices), vocabulary)
     return Model(program, random_weights(recipes, resolved, settled.dtype, devices), vocabulary)
+
+
+def _vocabulary(spec: Spec, files: Files | None, tokenizer: Name) -> Vocabulary:
+    if tokenizer is None:
+        return load_vocabulary(files)
+    is_own = files is not None and isinstance(tokenizer, str) and tokenizer == files.name  # Then at their revision.
+    vocabulary = load_vocabulary(files, files if is_own else locate_tokenizer(tokenizer))
+    if vocabulary.tokenizer and (size := vocabulary.tokenizer.get_vocab_size()) > spec.vocab:
+        warn(f"the tokenizer has {size:,} tokens, but {spec.name} has {spec.vocab:,}; prompts cannot use the others")
+    return vocabulary

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from compiler.errors import CheckpointError, RequestError
 from compiler.quoting import quote
 from compiler.token_ids import is_integer
-from compiler.weights.files import Files
+from compiler.weights.files import Files, one_line
 
 
 @dataclass(frozen=True)
@@ -42,25 +42,56 @@ def load_vocabulary(checkpoint: Files | None, tokenizer_files: Files | None = No
     files = tokenizer_files or checkpoint
     if files is None:
         return Vocabulary()
-    tokenizer, config = _tokenizer(files), _json(checkpoint or files, "config.json")
-    settings = _json(files, "special_tokens_map.json") | {
-        key: value for key, value in _json(files, "tokenizer_config.json").items() if value is not None
-    }
-    contents = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
-    special = {key: text for key, text in contents.items() if key.endswith("_token") and isinstance(text, str)}
-
-    sources = config, config.get("text_config") or {}, _json(checkpoint or files, "generation_config.json")
-    ends = [source.get("eos_token_id") for source in sources]
-    if tokenizer and "eos_token" in special:
-        ends.append(tokenizer.token_to_id(special["eos_token"]))
-    end_tokens = [token for ids in ends if ids is not None for token in (ids if isinstance(ids, list) else [ids])]
-    if wrong := [token for token in end_tokens if not is_integer(token)]:
-        raise CheckpointError(f"{files.name}: eos_token_id must be a token id or a list of them, not {quote(wrong[0])}")
+    tokenizer = _tokenizer(files)
+    if tokenizer is None and tokenizer_files:
+        raise CheckpointError(
+            f"tokenizer: {files.name} has no tokenizer.json; pass a folder or an id that has one, or the file itself"
+        )
+    settings = files.read_json("special_tokens_map.json")
+    settings |= {key: value for key, value in files.read_json("tokenizer_config.json").items() if value is not None}
+    special = _special_tokens(files, settings)
+    end_tokens = _configured_end_tokens(checkpoint or files)
+    if tokenizer and "eos_token" in special and (token := tokenizer.token_to_id(special["eos_token"])) is not None:
+        end_tokens.append(token)
     return Vocabulary(tokenizer, frozenset(end_tokens), _chat_template(files, settings), special)
 
 
+def _special_tokens(files: Files, settings: dict[str, Any]) -> dict[str, str]:
+    contents = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
+    special = {key: text for key, text in contents.items() if key.endswith("_token") and isinstance(text, str)}
+    for key, text in special.items():
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise CheckpointError(f"{files.name}: {one_line(key)} is not valid Unicode: {quote(text)}") from None
+    return special
+
+
+def _configured_end_tokens(files: Files) -> list[int]:
+    config = files.read_json("config.json")
+    text_config = config.get("text_config") or {}
+    if not isinstance(text_config, dict):
+        raise CheckpointError(f"{files.name}: `text_config` in config.json must be an object, not {quote(text_config)}")
+    generation_config = files.read_json("generation_config.json")
+    sources = [("config.json", config), ("config.json", text_config), ("generation_config.json", generation_config)]
+    end_tokens = []
+    for filename, source in sources:
+        ids = source.get("eos_token_id")
+        if ids is None:
+            continue
+        for token in ids if isinstance(ids, list) else [ids]:
+            if not is_integer(token):
+                raise CheckpointError(
+                    f"{files.name}: eos_token_id in {filename} must be a token id or a list of them, not {quote(token)}"
+                )
+            end_tokens.append(token)
+    return end_tokens
+
+
 def _chat_template(files: Files, settings: dict[str, Any]) -> str | None:
-    stored = _text(files, "chat_template.jinja") or (settings | _json(files, "chat_template.json")).get("chat_template")
+    stored: Any = _text(files, "chat_template.jinja")
+    if not stored:
+        stored = (settings | files.read_json("chat_template.json")).get("chat_template")
     match stored:
         case str() | None:
             return stored
@@ -70,32 +101,23 @@ def _chat_template(files: Files, settings: dict[str, Any]) -> str | None:
 
 
 def _tokenizer(files: Files) -> Tokenizer | None:
-    if (text := _text(files, "tokenizer.json")) is None:
+    if (data := files.read_bytes("tokenizer.json")) is None:
         return None
     try:
-        tokenizer = Tokenizer.from_str(text)
+        tokenizer = Tokenizer.from_str(data.decode(json.detect_encoding(data)))  # As `json.loads` decodes bytes.
     except Exception as error:  # The library raises nothing narrower.
-        raise CheckpointError(f"{files.name}: tokenizer.json is not a tokenizer ({error}); fetch it again") from None
+        raise CheckpointError(
+            f"{files.name}: tokenizer.json is not a tokenizer ({one_line(str(error))}); fetch it again"
+        ) from None
     tokenizer.no_truncation()  # Settings left over from training would change prompts in silence.
     tokenizer.no_padding()
     return tokenizer
 
 
-def _json(files: Files, name: str) -> dict[str, Any]:
-    try:
-        content = json.loads(_text(files, name) or "{}")
-    except json.JSONDecodeError as error:
-        raise CheckpointError(f"{files.name}: {name} is not valid JSON ({error}); mend it or fetch it again") from None
-    if not isinstance(content, dict):
-        raise CheckpointError(f"{files.name}: {name} must hold a JSON object; mend it or fetch it again")
-    return content
-
-
 def _text(files: Files, name: str) -> str | None:
-    if (path := files.find(name)) is None:
+    if (data := files.read_bytes(name)) is None:
         return None
-    data = path.read_bytes()
     try:
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+        return data.decode("utf-8-sig").replace("\r\n", "\n")
     except UnicodeDecodeError:
-        raise CheckpointError(f"{path} is not Unicode text; save it as UTF-8") from None
+        raise CheckpointError(f"{files.name}: {name} is not UTF-8 text; save it as UTF-8") from None

@@ -43,6 +43,8 @@ class Source(Fields):
     split: Split | None = None
     """How the parameters that share this tensor are arranged along its `out` axis."""
     mxfp4: Mxfp4Suffixes | None = None
+    aliases: tuple[str, ...] = ()
+    """Other names for the same tensor, tried in turn if the checkpoint has none called `from`."""
 
 
 @dataclass(frozen=True)
@@ -138,6 +140,6 @@ def _rules(key: str, node: Node, faults: Faults) -> dict[str, Rule]:
     if source.mxfp4 and source.transpose:
         faults.add(node.start, "mxfp4 blocks run along `in` and cannot be transposed; remove `transpose`")
     allowed = {"{expert}", "{layer}"} if "{layer}" in key else {"{expert}"}
-    for placeholder in set(re.findall(r"\{[^}]*\}", source.name)) - allowed:
+    for placeholder in set(re.findall(r"\{[^}]*\}", " ".join((source.name, *source.aliases)))) - allowed:
         faults.add(node.place, f"`{placeholder}` has no value here; use {' or '.join(sorted(allowed))}")
     return dict.fromkeys(parts, Rule(source, parts))

@@ -2,27 +2,33 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 import numpy as np
 
-from compiler.errors import CheckpointError
+from compiler.errors import CheckpointError, warn
+from compiler.quoting import visible
 from compiler.spec.ops import Format, Moe
 from compiler.spec.scheme import Layout
 from compiler.spec.tree import Spec
-from compiler.weights.checkpoint import Header, fetch_shards, read_headers
+from compiler.weights.checkpoint import Header, Shards, fetch_shards, find_shards, read_headers
 from compiler.weights.encodings import Encoded, Mxfp4Tensor
-from compiler.weights.files import Files
-from compiler.weights.placement import Placement, place
+from compiler.weights.files import ADAPTER_REMEDY, Files, HubError, one_line
+from compiler.weights.leftovers import Leftovers, sort_leftovers
+from compiler.weights.names import TensorNames
+from compiler.weights.placement import Placement, place, table_path, tensors_of
 from compiler.weights.reader import Reader
-from compiler.weights.transforms import FLOATS
+from compiler.weights.tying import is_copy, untied
+from compiler.weights.unsupported import configured_quantisation, refuse_declared_quantisation, refuse_tensors
 
 _MOST_SHOWN = 12
 
 
 @dataclass(frozen=True)
 class Binding:
+    spec: Spec
+    """The spec to run: the one that was bound, unless the checkpoint unties its head."""
     layout: str
     """The name of the layout that was recognised. Empty if the scheme has only one."""
     formats: dict[str, Format]
@@ -39,65 +45,157 @@ class Binding:
         return self._parameters[parameter_path].read(self._reader, window)
 
 
+@dataclass(frozen=True)
+class Fit:
+    """A checkpoint whose headers fit a spec. None of its shards has been downloaded yet."""
+
+    spec: Spec
+    files: Files
+    layout: str
+    formats: dict[str, Format]
+    _headers: dict[str, Header]
+    _placement: Placement
+
+    def bind(self) -> Binding:
+        """Downloads the shards."""
+        reader = Reader(fetch_shards(self.files, self._headers))
+        spec = self.spec
+        parameters = dict(self._placement.parameters)
+        # Every process of a mesh compares all the rows, not just its own, so that all build the same program.
+        for path, head in self._placement.stored_heads.items():
+            table = parameters[table_path(spec)]
+            if is_copy(head, table, reader, spec):
+                continue
+            warn(
+                f"{self.files.name}: the head is tied to {one_line(tensors_of(table)[0])}, but the stored "
+                f"{one_line(tensors_of(head)[0])} differs from that and is used, as in transformers; "
+                "set `tie_word_embeddings` to false in the config, or `tied: false` in the spec"
+            )
+            spec = untied(spec, path)
+            parameters[f"{path}.weight"] = head
+        return Binding(spec, self.layout, self.formats, parameters, reader)
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    """One layout, tried on a checkpoint's headers."""
+
+    layout: Layout
+    placement: Placement
+    leftovers: Leftovers
+    differences: dict[str, list[str]]
+    misfits: list[str]
+    """The stored tensors among the differences."""
+
+    @property
+    def distance(self) -> tuple[int, int]:
+        return sum(map(len, self.differences.values())), self.placement.renamed
+
+
 def bind(spec: Spec, files: Files) -> Binding:
     """Shards are downloaded only once their headers are known to fit."""
-    headers = read_headers(files)
-    layout, placement = _recognise(spec, files, headers)
-    formats = {use.path: _format(use.path, placement) for use in spec.uses() if isinstance(use.op, Moe)}
-    reader = Reader(fetch_shards(files, headers))
-    _check_tied_head(spec, placement, headers, reader)
-    return Binding(layout.name, formats, placement.parameters, reader)
+    return fit(spec, files).bind()
 
 
 def layout_of(spec: Spec, files: Files) -> str:
     """The name of the layout that `bind` would find. No shard is downloaded."""
-    return _recognise(spec, files, read_headers(files))[0].name
+    return fit(spec, files).layout
 
 
-def _recognise(spec: Spec, files: Files, headers: dict[str, Header]) -> tuple[Layout, Placement]:
-    """The first layout that fits the headers. The error says how the nearest one differs."""
+def fit(spec: Spec, files: Files) -> Fit:
+    """Finds the shards and the layout that hold the spec's parameters, by their headers alone."""
     if not spec.layouts:
         raise CheckpointError(
             f"the spec {spec.name} has no `checkpoint:` to name its tensors; add one, or use random weights"
         )
-    placements = [(layout, place(spec, layout, headers)) for layout in spec.layouts]
-    layout, placement, differences = min(
-        ((layout, placement, _differences(spec, layout, placement, headers)) for layout, placement in placements),
-        key=lambda candidate: sum(map(len, candidate[2].values())),
-    )
-    if any(differences.values()):
-        nearest = f" (nearest layout: {layout.name})" if layout.name else ""
-        lines = [f"{files.name} does not fit the spec {spec.name}{nearest}."]
-        for title, items in differences.items():
-            lines += [f"{title} ({len(items)}):", *_condensed(items)] if items else []
-        lines.append("Check that the spec describes this model. Tensors that do not matter go under `ignore`.")
-        raise CheckpointError("\n".join(lines))
-    return layout, placement
+    choices = find_shards(files)
+    first = next(choices)
+    try:
+        return _fit(spec, files, first)
+    except HubError:
+        raise
+    except CheckpointError:
+        # If the others fail too, the error to report is that of the files which transformers would load.
+        with suppress(CheckpointError):
+            for other in choices:
+                with suppress(CheckpointError):
+                    return _fit(spec, files, other)
+        raise
 
 
-def _differences(spec: Spec, layout: Layout, placement: Placement, headers: dict[str, Header]) -> dict[str, list[str]]:
-    wanted = {name: one for each in placement.parameters.values() for one in each.extractions for name in one.names}
-    ignored = [pattern.replace("{layers}", str(len(spec.layers))) for pattern in layout.ignore]
-    present = [(name, want, headers[name]) for name, want in wanted.items() if name in headers]
-    return {
-        "Parameters without a tensor": placement.problems,
-        "Missing tensors": [name for name in wanted if name not in headers],
-        "Unexpected tensors": [
-            name
-            for name in sorted(headers.keys() - wanted.keys() - placement.spare)
-            if all(headers[name].shape) and not any(fnmatchcase(name, pattern) for pattern in ignored)
-        ],
+def _fit(spec: Spec, files: Files, shards: Shards) -> Fit:
+    headers = read_headers(files, shards)
+    names = TensorNames(headers, spec.layouts)
+    best = min((_attempt(spec, layout, names) for layout in spec.layouts), key=lambda attempt: attempt.distance)
+    if any(best.differences.values()):
+        with suppress(HubError):
+            refuse_declared_quantisation(files)
+        dtypes = {name: headers[name].dtype for name in best.misfits}
+        refuse_tensors(files, dtypes, reads_packed=any(layout.packed for layout in spec.layouts))
+        raise CheckpointError(_report(spec, files, best))
+    formats = {use.path: _format(use.path, best.placement) for use in spec.uses() if isinstance(use.op, Moe)}
+    for remark in _remarks(files, shards, best.leftovers):
+        warn(f"{files.name}: {remark}")
+    return Fit(spec, files, best.layout.name, formats, headers, best.placement)
+
+
+def _attempt(spec: Spec, layout: Layout, names: TensorNames) -> _Attempt:
+    placement = place(spec, layout, names)
+    encodings = [*placement.parameters.values(), *placement.stored_heads.values()]
+    wanted = {name: one for each in encodings for one in each.extractions for name in one.names}
+    leftovers = sort_leftovers(spec, layout, names, wanted, placement.renamed > 0)
+    present = {name: want for name, want in wanted.items() if name in names}
+    wrong_shapes = [name for name, want in present.items() if names[name].shape != want.stored_shape]
+    wrong_types = [name for name, want in present.items() if names[name].dtype not in want.dtypes]
+    differences = {
+        "Parameters without a tensor": [visible(problem) for problem in placement.problems],
+        "Missing tensors": [one_line(name) for name in wanted if name not in present],
+        "Unexpected tensors": [one_line(name) for name in leftovers.unexpected],
         "Wrong shapes": [
-            f"{name} is {list(found.shape)}, but the spec needs {list(want.stored_shape)}"
-            for name, want, found in present
-            if found.shape != want.stored_shape
+            f"{one_line(name)} is {one_line(str(list(names[name].shape)))}, "
+            f"but the spec needs {list(wanted[name].stored_shape)}"
+            for name in wrong_shapes
         ],
         "Unsupported types": [
-            f"{name} is {found.dtype}, not {' or '.join(want.dtypes)}"
-            for name, want, found in present
-            if found.dtype not in want.dtypes
+            f"{one_line(name)} is {one_line(names[name].dtype)}, not {' or '.join(wanted[name].dtypes)}"
+            for name in wrong_types
         ],
     }
+    return _Attempt(layout, placement, leftovers, differences, leftovers.unexpected + wrong_types)
+
+
+def _report(spec: Spec, files: Files, attempt: _Attempt) -> str:
+    nearest = f" (nearest layout: {attempt.layout.name})" if attempt.layout.name else ""
+    lines = [f"{files.name} does not fit the spec {spec.name}{nearest}."]
+    for title, items in attempt.differences.items():
+        lines += [f"{title} ({len(items)}):", *_condensed(items)] if items else []
+    lines += [f"Note that {remark}." for remark in _idle_patterns(attempt.leftovers)]
+    lines.append("Check that the spec describes this model. Tensors that do not matter go under `ignore`.")
+    return "\n".join(lines)
+
+
+def _remarks(files: Files, shards: Shards, leftovers: Leftovers) -> list[str]:
+    """What the user should know of a checkpoint that loads."""
+    remarks = [shards.warning] if shards.warning else []
+    if files.has("adapter_config.json"):
+        remarks.append(f"the PEFT adapter beside the full weights is not applied; to use it, {ADAPTER_REMEDY}")
+    if method := configured_quantisation(files):
+        remarks.append(
+            f"config.json declares {method} quantisation, which is not supported, but no tensor is stored that way; "
+            "they are loaded as they are"
+        )
+    if heads := leftovers.task_heads:
+        others = f" and {len(heads) - 1} more" if len(heads) > 1 else ""
+        remarks.append(f"tensors outside the language model are left out ({one_line(heads[0])}{others})")
+    return remarks + _idle_patterns(leftovers)
+
+
+def _idle_patterns(leftovers: Leftovers) -> list[str]:
+    return [
+        f"the `ignore` pattern `{one_line(pattern)}` has no effect: it matches only tensors that are bound, such as "
+        f"{one_line(example)}. To skip a layer, give the later ones their own rules under `tensors`"
+        for pattern, example in leftovers.idle_patterns.items()
+    ]
 
 
 def _condensed(items: list[str]) -> list[str]:
@@ -107,20 +205,6 @@ def _condensed(items: list[str]) -> list[str]:
         alike.setdefault(re.sub(r"\.\d+\.", ".*.", item), []).append(item)
     lines = [f"  {first}" + (f" (and {len(rest)} like it)" if rest else "") for first, *rest in alike.values()]
     return lines if len(lines) <= _MOST_SHOWN else [*lines[:_MOST_SHOWN], "  ..."]
-
-
-def _check_tied_head(spec: Spec, placement: Placement, headers: dict[str, Header], reader: Reader) -> None:
-    """A stored head goes unread, which is right only if it copies the table. Its first row tells."""
-    table = placement.parameters[f"{next(spec.uses()).path}.weight"].extractions[0].names[0]
-    for head in placement.spare & headers.keys():
-        if headers[head].shape == headers[table].shape and headers[head].dtype in FLOATS:
-            copy, row = (reader.read(name, slice(0, 1)).astype(np.float32) for name in (head, table))
-            if np.allclose(copy, row, rtol=0.01, atol=1e-6):  # The two may be stored at different precisions.
-                continue
-        raise CheckpointError(
-            f"the spec {spec.name} ties the head to {table}, but the checkpoint's {head} differs from that; "
-            "set `tied: false` in the spec, or `tie_word_embeddings` to false in the config"
-        )
 
 
 def _format(moe: str, placement: Placement) -> Format:

@@ -1,18 +1,33 @@
 """A model's files, in a folder or on the Hugging Face hub."""
 
+import errno
+import json
 import os
 import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from compiler.errors import CheckpointError
+from compiler.errors import CheckpointError, Error, warn
+from compiler.quoting import is_invisible, quote, visible
+
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_REMEDY = (
+    "merge it into its base model with peft's `merge_and_unload()`, and pass the folder that `save_pretrained` writes"
+)
+GGUF_REMEDY = "specjit reads safetensors, so pass the folder or the id of the model that it was converted from"
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _LFS_POINTER = b"version https://git-lfs"
+_LONGEST_LINE = 160
 
 type Contents = dict[str, tuple[str, tuple[int, ...]]]
 """The type and the shape of each tensor in a shard."""
+
+
+class HubError(CheckpointError):
+    """The hub failed or refused to answer, which says nothing of what the model holds."""
 
 
 class Files(ABC):
@@ -24,130 +39,174 @@ class Files(ABC):
         path = self._fetch(filename)
         if path is None:
             return None
-        try:
-            with path.open("rb") as file:
-                start = file.read(len(_LFS_POINTER))
-        except OSError as error:
-            raise CheckpointError(f"{path}: cannot read it: {error.strerror}") from None
-        if start == _LFS_POINTER:
-            raise CheckpointError(f"{path} is a git-lfs pointer, not the file itself; run `git lfs pull` in its folder")
+        if _read(path, len(_LFS_POINTER)) == _LFS_POINTER:
+            raise CheckpointError(
+                f"{visible(str(path))} is a git-lfs pointer, not the file itself; run `git lfs pull` in its folder"
+            )
         return path
+
+    def read_bytes(self, filename: str) -> bytes | None:
+        path = self.find(filename)
+        return None if path is None else _read(path)
+
+    def read_json(self, filename: str) -> dict[str, Any]:
+        """The object in a JSON file. Empty if the model has no such file."""
+        place = f"{self.name}: {one_line(filename)}"
+        remedy = "mend it or fetch it again"
+        data = self.read_bytes(filename)
+        if data == b"":
+            warn(f"{place} is empty, so it sets nothing; {remedy}")
+        try:
+            content = json.loads(data or b"{}")
+        except UnicodeDecodeError:
+            raise CheckpointError(f"{place} is not Unicode text; save it as UTF-8") from None
+        except json.JSONDecodeError as error:
+            raise CheckpointError(f"{place} is not valid JSON ({error}); {remedy}") from None
+        except (RecursionError, ValueError):
+            raise CheckpointError(f"{place} is nested too deeply or holds an enormous number; {remedy}") from None
+        if not isinstance(content, dict):
+            raise CheckpointError(f"{place} must hold a JSON object, not {quote(content)}; {remedy}")
+        return content
+
+    def config(self) -> dict[str, Any]:
+        """The fields of config.json, or none if it is damaged: whoever depends on that file reports its faults."""
+        try:
+            return self.read_json("config.json")
+        except HubError:
+            raise
+        except CheckpointError:
+            return {}
+
+    def is_local(self, filename: str) -> bool:
+        """Whether the file is on this machine already."""
+        return self.has(filename)
 
     def peek(self, shard: str) -> Contents | None:
         """What a shard holds, if that can be learnt at less cost than by `find`."""
         return None
 
     @abstractmethod
+    def has(self, filename: str) -> bool:
+        """Whether the model has the file. It is not downloaded."""
+
+    @abstractmethod
     def listing(self) -> list[str]:
-        """The names of the files at the top level."""
+        """The names at the top level, and those in its folders as `folder/name`."""
 
     @abstractmethod
     def _fetch(self, filename: str) -> Path | None: ...
 
 
-def locate(name: str | os.PathLike[str], revision: str | None = None) -> Files:
-    """The files of a folder or, failing that, of a Hugging Face id."""
-    path = Path(name).expanduser()
-    if name != "" and path.is_dir():
-        return _Folder(str(path))
-    if path.is_file():
-        raise CheckpointError(f"{path} is a file; pass the folder that holds the checkpoint: {path.parent}")
-    if isinstance(name, str) and _HUB_ID.fullmatch(name):
-        return _Repository(name, revision)
-    if page := re.match(rf"https?://(?:huggingface|hf)\.co/({_HUB_ID.pattern})", str(name)):
-        raise CheckpointError(f"`{name}` is a web address; pass the model's id, `{page[1]}`")
-    raise CheckpointError(f"`{name}` is not a folder, nor a Hugging Face id of the form `owner/model`")
+@dataclass
+class Folder(Files):
+    path: Path
+
+    def __post_init__(self) -> None:
+        self.name = visible(str(self.path))
+
+    def has(self, filename: str) -> bool:
+        return self._fetch(filename) is not None
+
+    def listing(self) -> list[str]:
+        try:
+            paths = [*self.path.iterdir(), *self.path.glob("*/*")]
+        except OSError as error:
+            raise CheckpointError(f"{self.name}: cannot list its files: {error.strerror}") from None
+        return sorted(path.relative_to(self.path).as_posix() for path in paths)
+
+    def _fetch(self, filename: str) -> Path | None:
+        path = self.path / filename
+        try:
+            return path if path.is_file() else None
+        except OSError as error:
+            raise CheckpointError(f"{self.name}: cannot read {one_line(filename)}: {error.strerror}") from None
 
 
 @dataclass
-class _Folder(Files):
-    name: str
+class _TokenizerFile(Folder):
+    """A folder in which the file `filename` is the tokenizer."""
 
-    def listing(self) -> list[str]:
-        return sorted(path.name for path in Path(self.name).iterdir())
-
-    def _fetch(self, filename: str) -> Path | None:
-        path = Path(self.name, filename)
-        return path if path.is_file() else None
-
-
-class _Repository(Files):
-    """huggingface_hub is imported on first use: it is slow to load, and folders do without it."""
-
-    def __init__(self, name: str, revision: str | None) -> None:
-        self.name, self._requested = name, revision
-        self._snapshot: Path | None = None
-        self._offline = False
-        # The first file pins the commit, so that all the others belong with it and cached ones cost no request.
-        if config := self._fetch("config.json"):
-            self._snapshot = config.parent
-
-    @property
-    def _revision(self) -> str | None:
-        return self._snapshot.name if self._snapshot else self._requested
-
-    def peek(self, shard: str) -> Contents | None:
-        from huggingface_hub import parse_safetensors_file_metadata, try_to_load_from_cache
-
-        if self._offline or try_to_load_from_cache(self.name, shard, revision=self._revision):
-            return None
-        try:
-            tensors = parse_safetensors_file_metadata(self.name, shard, revision=self._revision).tensors
-        except Exception:  # `find` meets the same failure, and names its cause.
-            return None
-        return {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items()}
-
-    def listing(self) -> list[str]:
-        from huggingface_hub import list_repo_files
-
-        if self._offline:
-            raise self._unreachable("its weights are")
-        try:
-            return sorted(name for name in list_repo_files(self.name, revision=self._revision) if "/" not in name)
-        except Exception as error:  # The HTTP client's exceptions share no base with the hub's.
-            raise CheckpointError(f"{self.name}: cannot list its files: {_first_line(error)}") from error
+    filename: str
 
     def _fetch(self, filename: str) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+        return super()._fetch(self.filename if filename == "tokenizer.json" else filename)
 
-        try:
-            if self._snapshot and (cached := try_to_load_from_cache(self.name, filename, revision=self._revision)):
-                return Path(cached) if isinstance(cached, str) else None
-            return Path(hf_hub_download(self.name, filename, revision=self._revision, local_files_only=self._offline))
-        except errors.GatedRepoError:
+
+def locate(name: str | os.PathLike[str], revision: str | None = None) -> Files:
+    """The files of a folder or, failing that, of a Hugging Face id."""
+    path = as_path(name, "weights")
+    text = os.fspath(name)
+    if text and path.is_dir():
+        if revision is not None:
             raise CheckpointError(
-                f"{self.name} is gated; accept its terms at https://huggingface.co/{self.name}, then `hf auth login`"
-            ) from None
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            raise self._unknown() from None
-        except errors.LocalEntryNotFoundError as error:
-            # A mirror answers a plain 404, which the client takes for a lost connection.
-            if isinstance(cause := error.__cause__, errors.HfHubHTTPError) and cause.response.status_code == 404:
-                if self._snapshot:
-                    return None
-                raise self._unknown() from None
-            self._offline = True
-            # A cached model stays usable without the optional files that were never asked for.
-            if self._snapshot is None or filename.endswith("safetensors"):
-                raise self._unreachable(f"its {filename} is") from None
-            return None
-        except errors.EntryNotFoundError:
-            return None
-        except Exception as error:
-            raise CheckpointError(f"{self.name}: cannot download {filename}: {_first_line(error)}") from error
-
-    def _unknown(self) -> CheckpointError:
-        return CheckpointError(
-            f"`{self.name}` is not a folder, nor a model on the Hugging Face hub; "
-            "check the spelling, or run `hf auth login` if it is private"
+                f"revision {quote(revision)} applies to a Hugging Face id, but `{one_line(text)}` is a folder; "
+                "leave the revision out"
+            )
+        return Folder(path)
+    if path.suffix.lower() == ".gguf" or (path.is_file() and _read(path, 4) == b"GGUF"):
+        raise CheckpointError(f"`{one_line(text)}` is a GGUF file; {GGUF_REMEDY}")
+    if path.is_file() and path.name in ADAPTER_FILES:
+        raise CheckpointError(f"`{one_line(text)}` is part of a PEFT adapter, not a whole model; {ADAPTER_REMEDY}")
+    if path.is_file():
+        raise CheckpointError(
+            f"{visible(str(path))} is a file; pass the folder that holds the checkpoint: {visible(str(path.parent))}"
         )
+    if isinstance(name, str) and _HUB_ID.fullmatch(name):
+        from compiler.weights.hub import Repository  # huggingface_hub is slow to load, and folders do without it.
 
-    def _unreachable(self, subject: str) -> CheckpointError:
-        return CheckpointError(
-            f"`{self.name}` is not a folder, the Hugging Face hub cannot be reached, and {subject} not in the cache; "
-            "check the name, the network and HF_HUB_OFFLINE"
-        )
+        return Repository(name, revision)
+    if page := re.match(rf"https?://(?:huggingface|hf)\.co/({_HUB_ID.pattern})", text):
+        raise CheckpointError(f"`{one_line(text)}` is a web address; pass the model's id, `{one_line(page[1])}`")
+    if re.fullmatch(rf"{_HUB_ID.pattern}(?<=-gguf):\w+", text, re.IGNORECASE):
+        raise CheckpointError(f"`{one_line(text)}` names a GGUF file; {GGUF_REMEDY}")
+    raise CheckpointError(f"`{one_line(text)}` is not a folder, nor a Hugging Face id of the form `owner/model`")
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+def locate_tokenizer(name: str | os.PathLike[str]) -> Files:
+    """Like `locate`, but `name` may also be the tokenizer's own file."""
+    path = as_path(name, "tokenizer")
+    if path.is_file():
+        if path.suffix.lower() != ".json":
+            raise CheckpointError(f"tokenizer: `{one_line(str(path))}` is no JSON file; pass a tokenizer.json")
+        return _TokenizerFile(path.parent, path.name)
+    if path.suffix.lower() == ".json" and not path.is_dir():
+        raise CheckpointError(f"tokenizer: there is no file `{one_line(str(path))}`")
+    try:
+        return locate(name)
+    except CheckpointError as error:
+        raise type(error)(f"tokenizer: {error}") from error.__cause__
+
+
+def as_path(name: object, argument: str, error_type: type[Error] = CheckpointError) -> Path:
+    """The value of `argument` as a path that the system can look up, whether or not anything is there."""
+    text = name.__fspath__() if isinstance(name, os.PathLike) else name
+    if not isinstance(text, str):
+        raise error_type(f"{argument} must be a name or a path, not {quote(name)}")
+    place = f"{argument}: `{one_line(text)}`"
+    try:
+        path = Path(text).expanduser()
+        path.stat()
+    except RuntimeError:
+        raise error_type(f"{place} starts with the home folder of an unknown user; write the path in full") from None
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        if character := next(filter(is_invisible, text), None):
+            raise error_type(f"{place} has the invisible character {visible(character)}; remove it") from None
+    except OSError as error:
+        reason = "is too long for a name" if error.errno == errno.ENAMETOOLONG else f"cannot be read: {error.strerror}"
+        raise error_type(f"{place} {reason}") from None
+    return path
+
+
+def one_line(text: str) -> str:
+    """A name or a library's message, escaped and cut to a line. Both ends stay, since both tell paths apart."""
+    shown = visible(text)
+    half = _LONGEST_LINE // 2
+    return shown if len(shown) <= _LONGEST_LINE else f"{shown[:half]}...{shown[-half:]}"
+
+
+def _read(path: Path, size: int = -1) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(size)
+    except OSError as error:
+        raise CheckpointError(f"{visible(str(path))}: cannot read it: {error.strerror}") from None

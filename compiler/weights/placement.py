@@ -1,15 +1,14 @@
 """Applies a layout's rules to a spec: which tensors each parameter needs."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from compiler.spec.ops import Attention, LmHead, Moe, Op
+from compiler.spec.ops import Attention, Embedding, LmHead, Moe, Op
 from compiler.spec.parameters import Shape, parameter_shapes
 from compiler.spec.scheme import Layout, Rule
 from compiler.spec.tree import Spec
-from compiler.weights.checkpoint import Header
 from compiler.weights.encodings import Encoded, MisfitError, mxfp4_blocks, packed_words
+from compiler.weights.names import TensorNames
 from compiler.weights.transforms import Extraction, Rows
 
 _LAYER = re.compile(r"^layers\.(\d+)")
@@ -18,10 +17,13 @@ _LAYER = re.compile(r"^layers\.(\d+)")
 @dataclass(frozen=True)
 class Placement:
     parameters: dict[str, Encoded]
+    """Their tensors go by the checkpoint's own names."""
+    stored_heads: dict[str, Encoded]
+    """The matrices that the checkpoint stores for tied heads beside the table, by the path of each head."""
     problems: list[str]
     """Why the layout cannot hold the other parameters."""
-    spare: set[str]
-    """Tensors that may be stored although nothing reads them: the head's copy of a tied embedding."""
+    renamed: int
+    """How many tensors were found under another prefix than the scheme's."""
 
 
 @dataclass(frozen=True)
@@ -32,40 +34,77 @@ class _Match:
     """The paths of the parameters that share the tensor."""
 
 
-def place(spec: Spec, layout: Layout, headers: Mapping[str, Header]) -> Placement:
+def place(spec: Spec, layout: Layout, names: TensorNames) -> Placement:
     shapes = parameter_shapes(spec)
     ops = {use.path: use.op for use in spec.uses() if isinstance(use.op, Attention | Moe | LmHead)}
-    placement = Placement({}, [], set())
+    tied = [path for path, op in ops.items() if isinstance(op, LmHead) and op.tied]
+    for path in tied:
+        match = _match(f"{path}.weight", layout, names)
+        if match and _holds_values(names, match.name):
+            shapes[f"{path}.weight"] = (spec.vocab, spec.hidden)
+
+    parameters: dict[str, Encoded] = {}
+    problems = []
+    claimed: dict[str, str] = {}
     for path in shapes:
         owner = ".".join(path.split(".")[: 3 if _LAYER.match(path) else 2])
         try:
-            placement.parameters[path] = _encoded(path, ops.get(owner), shapes, layout, headers)
+            encoded = _encoded(path, ops.get(owner), shapes, layout, names)
         except MisfitError as misfit:
-            placement.problems.append(f"{path}: {misfit}")
-    for path, op in ops.items():
-        if isinstance(op, LmHead) and op.tied and (match := _match(f"{path}.weight", layout)):
-            placement.spare.add(match.name)
-    return placement
+            problems.append(f"{path}: {misfit}")
+            continue
+        parameters[path] = _under_stored_names(encoded, names)
+        for name, stored in zip(tensors_of(encoded), tensors_of(parameters[path]), strict=True):
+            if claimed.setdefault(stored, name) != name:
+                problems.append(f"{path}: {stored} cannot stand for both {claimed[stored]} and {name}")
+    renamed = sum(stored != name for stored, name in claimed.items())
+
+    heads = {path: parameters.pop(f"{path}.weight") for path in tied if f"{path}.weight" in parameters}
+    table = table_path(spec) if heads else None
+    if table in parameters and not _holds_values(names, tensors_of(parameters[table])[0]):
+        parameters[table] = heads.pop(next(iter(heads)))  # Some tools keep the head of a tied pair, not the table.
+    return Placement(parameters, heads, problems, renamed)
 
 
-def _match(path: str, layout: Layout) -> _Match | None:
+def table_path(spec: Spec) -> str:
+    """The parameter that tied heads share."""
+    return next(f"{use.path}.weight" for use in spec.uses() if isinstance(use.op, Embedding))
+
+
+def tensors_of(encoded: Encoded) -> list[str]:
+    return [name for extraction in encoded.extractions for name in extraction.names]
+
+
+def _holds_values(names: TensorNames, name: str) -> bool:
+    return name in names and all(names[name].shape)
+
+
+def _under_stored_names(encoded: Encoded, names: TensorNames) -> Encoded:
+    extractions = (replace(each, names=tuple(map(names.stored, each.names))) for each in encoded.extractions)
+    return replace(encoded, extractions=tuple(extractions))
+
+
+def _match(path: str, layout: Layout, names: TensorNames) -> _Match | None:
     """Finds the rule with the longest key. What the key leaves of the path ends the tensor's name."""
     layer = found[1] if (found := _LAYER.match(path)) else ""
     key = path
     while key:
         if rule := layout.rules.get(key) or layout.rules.get(_LAYER.sub("layers.{layer}", key)):
-            name, *parts = (
-                text.replace("{layer}", layer) + path[len(key) :] for text in (rule.source.name, *rule.parts)
-            )
-            return _Match(rule, layout.stored_name(name), tuple(parts))
+            rest = path[len(key) :]
+            parts = tuple(part.replace("{layer}", layer) + rest for part in rule.parts)
+            choices = [
+                layout.stored_name(name.replace("{layer}", layer) + rest)
+                for name in (rule.source.name, *rule.source.aliases)
+            ]
+            suffix = rule.source.mxfp4.blocks if rule.source.mxfp4 else ""
+            present = (name for name in choices if name.replace("{expert}", "0") + suffix in names)
+            return _Match(rule, next(present, choices[0]), parts)
         key = key.rpartition(".")[0]
     return None
 
 
-def _encoded(
-    path: str, op: Op | None, shapes: dict[str, Shape], layout: Layout, headers: Mapping[str, Header]
-) -> Encoded:
-    if (match := _match(path, layout)) is None:
+def _encoded(path: str, op: Op | None, shapes: dict[str, Shape], layout: Layout, headers: TensorNames) -> Encoded:
+    if (match := _match(path, layout, headers)) is None:
         raise MisfitError("the scheme names no tensor for it; add one under `tensors`")
     source = match.rule.source
     experts = op.experts if isinstance(op, Moe) and path.split(".")[-2] in ("gate", "up", "down") else None

@@ -2,15 +2,21 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
-from compiler.errors import CheckpointError
+from compiler.errors import CheckpointError, SpecError
+from compiler.quoting import is_invisible, quote
 from compiler.spec import Spec, bundled_specs, literal_spec, load_spec
-from compiler.weights.files import Files, locate
+from compiler.weights.files import ADAPTER_FILES, Files, HubError, as_path, locate
+from compiler.weights.unsupported import refuse_declared_quantisation, refuse_other_formats
 
 type Name = str | os.PathLike[str] | None
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.yaml)(?<!\.yml)(?<!\.json)")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.yaml)(?<!\.yml)(?<!\.json)(:\w+)?")
+_NOT_IN_REVISIONS = re.compile(r"^/|\.\.|[ ~^:?*\[\\]")
+"""What git allows in no branch or tag."""
+_LONGEST_REVISION = 255
 
 
 def resolve(spec: Name, weights: Name, revision: str | None = None) -> tuple[Spec, Files | None]:
@@ -20,16 +26,43 @@ def resolve(spec: Name, weights: Name, revision: str | None = None) -> tuple[Spe
     The last two are also the weights, unless `weights` names others: "random", a folder or an id.
     """
     source, config, files = interpret(spec, weights, revision)
-    return load_spec(source, config), files
+    try:
+        return load_spec(source, config), files
+    except SpecError:
+        # A config that no family can read is often a symptom of weights that no spec could load.
+        if files and (source is None or config is None):
+            with suppress(HubError):
+                refuse_other_formats(files)
+                refuse_declared_quantisation(files)
+        raise
 
 
 def interpret(spec: Name, weights: Name, revision: str | None = None) -> tuple[Name, Path | None, Files | None]:
-    """The spec's source, the config that fills it, and the checkpoint's files."""
-    files = None if weights is None or weights == "random" else locate(weights, revision)
+    """The spec's source, the config that fills it, and the checkpoint's files.
+
+    `revision` is that of the weights if they are on the hub, and else that of the spec.
+    """
+    _check_revision(revision)
+    spec_is_checkpoint = spec is not None and _is_checkpoint(spec)
+    if weights is None or (isinstance(weights, str) and weights == "random"):
+        if revision is not None and not spec_is_checkpoint:
+            raise CheckpointError(
+                f"revision {quote(revision)} applies to a Hugging Face id, but neither the spec nor the weights "
+                "are one; leave the revision out"
+            )
+        files = None
+        spec_revision = revision
+    elif spec_is_checkpoint and as_path(weights, "weights").is_dir():
+        files = locate(weights)
+        spec_revision = revision
+    else:
+        files = locate(weights, revision)
+        spec_revision = revision if spec == weights else None
+
     if spec is None:
         return None, _config_of(files) if files else None, files
-    if _is_checkpoint(spec):
-        model = locate(spec, None if files else revision)
+    if spec_is_checkpoint:
+        model = locate(spec, spec_revision)
         return None, _config_of(model), model if weights is None else files
     return spec, files.find("config.json") if files else None, files
 
@@ -40,9 +73,21 @@ def literal(spec: Name, weights: Name, revision: str | None = None) -> str:
     return literal_spec(source, config)
 
 
+def _check_revision(revision: object) -> None:
+    if revision is None:
+        return
+    if (
+        not isinstance(revision, str)
+        or not 0 < len(revision) <= _LONGEST_REVISION
+        or _NOT_IN_REVISIONS.search(revision)
+        or any(map(is_invisible, revision))
+    ):
+        raise CheckpointError(f"revision must be the name of a branch, a tag or a commit, not {quote(revision)}")
+
+
 def _is_checkpoint(spec: str | os.PathLike[str]) -> bool:
-    path = Path(spec).expanduser()
-    if path.suffix in (".safetensors", ".gguf", ".bin") or "://" in str(spec):
+    path = as_path(spec, "spec", SpecError)
+    if path.suffix.lower() in (".safetensors", ".gguf", ".bin") or path.name in ADAPTER_FILES or "://" in str(spec):
         return True  # Not a usable one, but `locate` has the remedy.
     if not isinstance(spec, str):
         return path.is_dir()
@@ -54,6 +99,7 @@ def _is_checkpoint(spec: str | os.PathLike[str]) -> bool:
 def _config_of(files: Files) -> Path:
     if config := files.find("config.json"):
         return config
+    refuse_other_formats(files)
     raise CheckpointError(
         f"{files.name} has no config.json to derive a spec from; pass a spec, and this as its weights"
     )

@@ -9,6 +9,6 @@ tensors:
   layers.{layer}.mlp.up: gpt_neox.layers.{layer}.mlp.dense_h_to_4h
   layers.{layer}.mlp.down: gpt_neox.layers.{layer}.mlp.dense_4h_to_h
   output.final_norm: gpt_neox.final_layer_norm
-  output.lm_head: embed_out
+  output.lm_head: {from: embed_out, aliases: [lm_head]}
 # Older checkpoints also store the causal mask and the rotary frequencies.
 ignore: ["*.attention.bias", "*.attention.masked_bias", "*.rotary_emb.inv_freq"]

@@ -102,9 +102,13 @@ def test_ignored_tensors_and_a_stored_tied_head_are_accepted(bound):
     np.testing.assert_array_equal(binding.read("input.embedding.weight"), table)
 
 
-def test_a_stored_head_that_is_not_the_tied_table_is_refused(bound):
-    with pytest.raises(CheckpointError, match=r"net\.head\.weight differs from that; set `tied: false`"):
-        bound(TENSORS | {"net.head.weight": -TENSORS["net.table.weight"]})
+def test_a_stored_head_that_is_not_the_tied_table_is_used(bound):
+    table = TENSORS["net.table.weight"]
+    with pytest.warns(UserWarning, match=r"net\.head\.weight differs from that and is used.*`tied: false`"):
+        binding = bound(TENSORS | {"net.head.weight": -table})
+    assert not binding.spec.output[0].op.tied
+    np.testing.assert_array_equal(binding.read("output.lm_head.weight"), -table)
+    np.testing.assert_array_equal(binding.read("input.embedding.weight"), table)
 
 
 def test_all_differences_are_listed_at_once(bound):

@@ -106,6 +106,7 @@ def check_on_hub(folder, tmp_path):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_only_indexed_shards_are_downloaded_and_they_work_offline(check_on_hub, folder, tmp_path):
     needed = {path.name for path in folder.iterdir()}
     (folder / "consolidated.safetensors").write_text("another copy")
