@@ -2,7 +2,8 @@
 
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from compiler.errors import CheckpointError, SpecError
@@ -26,10 +27,16 @@ def resolve(spec: Name, weights: Name, revision: str | None = None) -> tuple[Spe
     The last two are also the weights, unless `weights` names others: "random", a folder or an id.
     """
     source, config, files = interpret(spec, weights, revision)
-    try:
+    with naming_unsupported(source, config, files):
         return load_spec(source, config), files
+
+
+@contextmanager
+def naming_unsupported(source: Name, config: Path | None, files: Files | None) -> Iterator[None]:
+    """Goes around loading what `interpret` gave: a config that no family can read is often a mere symptom."""
+    try:
+        yield
     except SpecError:
-        # A config that no family can read is often a symptom of weights that no spec could load.
         if files and (source is None or config is None):
             with suppress(HubError):
                 refuse_other_formats(files)
@@ -69,8 +76,9 @@ def interpret(spec: Name, weights: Name, revision: str | None = None) -> tuple[N
 
 def literal(spec: Name, weights: Name, revision: str | None = None) -> str:
     """The spec that `resolve` gives, as YAML."""
-    source, config, _ = interpret(spec, weights, revision)
-    return literal_spec(source, config)
+    source, config, files = interpret(spec, weights, revision)
+    with naming_unsupported(source, config, files):
+        return literal_spec(source, config)
 
 
 def _check_revision(revision: object) -> None:
