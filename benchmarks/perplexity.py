@@ -1,20 +1,30 @@
-"""What the KV cache's dtype does to SmolLM2's perplexity, on the prose of the Python language reference.
+"""What the KV cache's dtype does to two models' perplexity, on the prose of the Python language reference.
 
 python -m benchmarks.perplexity
 """
 
 from pydoc_data.topics import topics
+from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
 
 import compiler
 
-MODEL, WINDOWS, LENGTH = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, 1024
+MODELS = "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-14m"
+CACHES: list[dict[str, Any]] = [
+    {"kv_dtype": "float32"},
+    {"kv_dtype": "bfloat16"},
+    {"kv_dtype": "bfloat16", "value_dtype": "float8_e4m3fn"},
+    {"kv_dtype": "float8_e4m3fn"},
+]
+WINDOWS, LENGTH = 8, 1024
 
 
-def perplexity(kv_dtype: str, windows: np.ndarray) -> float:
-    model = compiler.compile(weights=MODEL, dtype="float32", kv_dtype=kv_dtype, kernels="xla", kv_pages=LENGTH // 16)
+def perplexity(name: str, cache: dict[str, Any]) -> float:
+    text = "\n".join(topics[topic] for topic in sorted(topics))
+    windows = np.reshape(Tokenizer.from_pretrained(name).encode(text).ids[: WINDOWS * LENGTH], (WINDOWS, LENGTH))
+    model = compiler.compile(weights=name, dtype="float32", kernels="xla", kv_pages=LENGTH // 16, **cache)
     losses = []
     for tokens in windows:
         logits = model.logits(tokens)[:-1]
@@ -23,7 +33,5 @@ def perplexity(kv_dtype: str, windows: np.ndarray) -> float:
 
 
 if __name__ == "__main__":
-    text = "\n".join(topics[name] for name in sorted(topics))
-    windows = np.reshape(Tokenizer.from_pretrained(MODEL).encode(text).ids[: WINDOWS * LENGTH], (WINDOWS, LENGTH))
-    for name in ("float32", "bfloat16", "float8_e4m3fn"):
-        print(f"| {name} | {perplexity(name, windows):.3f} |", flush=True)
+    for cache in CACHES:
+        print(cache, *(f"{perplexity(name, cache):.3f}" for name in MODELS), flush=True)

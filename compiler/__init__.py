@@ -5,7 +5,7 @@ import sys
 import types
 from typing import TYPE_CHECKING, Any
 
-from compiler.errors import CapabilityError, CheckpointError, Error, RequestError, SpecError
+from compiler.errors import CapabilityError, CheckpointError, Error, NumericalError, RequestError, SpecError
 from compiler.quoting import quote
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ __all__ = [
     "Completion",
     "Error",
     "Model",
+    "NumericalError",
     "Piece",
     "Program",
     "RequestError",

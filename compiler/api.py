@@ -9,6 +9,7 @@ from compiler.environment import enable_compile_cache
 from compiler.errors import CapabilityError, CheckpointError, warn
 from compiler.lower.options import Requested, resolve_options
 from compiler.lower.program import Program
+from compiler.quoting import visible
 from compiler.runtime import model
 from compiler.runtime.capacity import check_memory
 from compiler.runtime.vocabulary import Vocabulary, load_vocabulary
@@ -77,7 +78,9 @@ def compile(
     """
     resolved, files = resolve(spec, weights, revision)
     if files is None and weights != "random":
-        raise CheckpointError(f'{resolved.name} needs weights: a checkpoint folder, a Hugging Face id or "random"')
+        raise CheckpointError(
+            f'{visible(resolved.name)} needs weights: a checkpoint folder, a Hugging Face id or "random"'
+        )
     device = default_device()
     settled = resolve_options(resolved, device, **options)
     if settled.kernels == "pallas" and not is_hopper(device):
@@ -90,6 +93,11 @@ def compile(
     if device.platform == "gpu" and not devices.spans_processes:  # Processes can hang unless all hit it, or none.
         enable_compile_cache()
     checkpoint = fit(resolved, files) if files else None
+    if checkpoint and settled.kv_dtype.itemsize == 1:
+        warn(
+            "FP8 keys ruin a model whose keys have large offsets, as those of Qwen2 and Pythia do; check its quality, "
+            'or use value_dtype="float8_e4m3fn" in place of kv_dtype, which leaves the keys as they are'
+        )
     vocabulary = _vocabulary(resolved, files, tokenizer)
     program = Program(resolved, settled, devices, checkpoint.formats if checkpoint else {})
     check_memory(program)  # Headers alone were read so far, so a model that is too large costs no download.
@@ -109,5 +117,5 @@ def _vocabulary(spec: Spec, files: Files | None, tokenizer: Name) -> Vocabulary:
     is_own = files is not None and isinstance(tokenizer, str) and tokenizer == files.name  # Then at their revision.
     vocabulary = load_vocabulary(files, files if is_own else locate_tokenizer(tokenizer))
     if vocabulary.tokenizer and (size := vocabulary.tokenizer.get_vocab_size()) > spec.vocab:
-        warn(f"the tokenizer has {size:,} tokens, but {spec.name} has {spec.vocab:,}; prompts cannot use the others")
+        warn(f"the tokenizer has {size:,} tokens, but the spec has {spec.vocab:,}; prompts cannot use the others")
     return vocabulary

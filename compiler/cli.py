@@ -7,16 +7,18 @@ import sys
 import time
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TextIO
 
 import typer
 from typer import Argument, Option
 
 import compiler
-from compiler.quoting import quote
+from compiler.quoting import quote, visible
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
+
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 app = typer.Typer(
     help="Compile a YAML model spec into a jitted JAX program, and run it.",
@@ -37,7 +39,7 @@ def _compiling(text: str) -> Any:
 Source = Annotated[str, Argument(help="A bundled spec, a spec file, a checkpoint folder or a Hugging Face id.")]
 Weights = Annotated[str | None, Option(help='A checkpoint folder, a Hugging Face id or "random".')]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit of the weights on the Hugging Face hub.")]
-Tokenizer = Annotated[str | None, Option(help="A folder or a Hugging Face id to take the tokenizer from.")]
+Tokenizer = Annotated[str | None, Option(help="A folder, a Hugging Face id or a tokenizer.json to use instead.")]
 MaxTokens = Annotated[int, _sampling("The longest reply.")]
 Temperature = Annotated[float, _sampling("0 always takes the likeliest token.")]
 TopK = Annotated[int | None, _sampling("Sample among this many tokens.")]
@@ -49,6 +51,7 @@ Stop = Annotated[list[str] | None, _sampling("End the reply before this text. Re
 IgnoreEos = Annotated[bool, Option("--ignore-eos", help="Go on past the end of text.", rich_help_panel="Sampling")]
 Dtype = Annotated[str | None, _compiling("float32, bfloat16 or float16.")]
 KvDtype = Annotated[str | None, _compiling("One of those, or float8_e4m3fn.")]
+ValueDtype = Annotated[str | None, _compiling("The same, for the cache's values alone.")]
 Context = Annotated[int | None, _compiling("The most tokens in a sequence.")]
 KvPages = Annotated[int | None, _compiling("The size of the KV pool.")]
 Kernels = Annotated[str, _compiling("auto, pallas or xla.")]
@@ -88,6 +91,7 @@ def generate(
     ignore_eos: IgnoreEos = False,
     dtype: Dtype = None,
     kv_dtype: KvDtype = None,
+    value_dtype: ValueDtype = None,
     context: Context = None,
     kv_pages: KvPages = None,
     kernels: Kernels = "auto",
@@ -127,6 +131,7 @@ def chat(
     stop: Stop = None,
     dtype: Dtype = None,
     kv_dtype: KvDtype = None,
+    value_dtype: ValueDtype = None,
     context: Context = None,
     kv_pages: KvPages = None,
     kernels: Kernels = "auto",
@@ -179,6 +184,7 @@ def bench(
     top_p: TopP = 1.0,
     dtype: Dtype = None,
     kv_dtype: KvDtype = None,
+    value_dtype: ValueDtype = None,
     context: Context = None,
     kv_pages: KvPages = None,
     kernels: Kernels = "auto",
@@ -215,6 +221,7 @@ def explain(
     emit: Annotated[Path | None, Option(help="Write StableHLO, HLO and PTX to this folder.", file_okay=False)] = None,
     dtype: Dtype = None,
     kv_dtype: KvDtype = None,
+    value_dtype: ValueDtype = None,
     context: Context = None,
     kv_pages: KvPages = None,
     kernels: Kernels = "auto",
@@ -243,6 +250,7 @@ def profile(
     revision: Revision = None,
     dtype: Dtype = None,
     kv_dtype: KvDtype = None,
+    value_dtype: ValueDtype = None,
     context: Context = None,
     kv_pages: KvPages = None,
     kernels: Kernels = "auto",
@@ -278,7 +286,7 @@ def main() -> None:
     try:
         app(prog_name="specjit")
     except (compiler.Error, OSError) as error:
-        _fail(str(error))
+        _fail(visible(str(error), keep="\n"))
     except UnicodeDecodeError as error:
         _fail(f"the input is not {error.encoding} text, at byte {error.start}; convert it")
 
@@ -311,11 +319,18 @@ def _options(given: dict[str, Any]) -> dict[str, Any]:
 def _show(pieces: "Iterator[compiler.Piece]") -> str:
     text = ""
     for piece in pieces:
-        print(piece.reasoning, end="", file=sys.stderr, flush=True)
-        print(piece.text, end="", flush=True)
+        _write(piece.reasoning, sys.stderr)
+        _write(piece.text, sys.stdout)
         text += piece.text
     print()
     return text
+
+
+def _write(text: str, file: TextIO) -> None:
+    """A model can write escape sequences. A pipe gets them as they are, and a terminal gets them spelled out."""
+    if file.isatty():
+        text = _CONTROL_CHARACTER.sub(lambda found: visible(found[0]), text)
+    print(text, end="", file=file, flush=True)
 
 
 def _typed_lines() -> "Iterator[str]":
@@ -353,3 +368,5 @@ def _parse_assignment(text: str) -> tuple[str, Any]:
         return name, json.loads(value)
     except json.JSONDecodeError:
         return name, value
+    except (ValueError, RecursionError):
+        raise compiler.RequestError(f"--template-arg {quote(text)} is too large or nested too deeply") from None

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 import sys
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -11,14 +10,21 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 from jax.experimental import multihost_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
+from compiler import cuda
+from compiler.environment import default_memory_fraction
 from compiler.errors import CapabilityError
 from compiler.graph.mesh import AXES, Axis, MeshShape
+from compiler.lifecycle import note_jax_started, refuse_fork
 
 EVERYWHERE: Any = PartitionSpec()  # Trees of these stand in for trees of arrays.
+
+_CUDA_OVERHEAD_BYTES = 2 * 10**9
+"""Kernels, CUDA graphs and libraries live outside JAX's pool."""
 
 type Position = dict[Axis, int]
 
@@ -49,6 +55,7 @@ class Devices:
         return cls(first, shape and AbstractMesh(tuple(shape), AXES, (AxisType.Auto,) * len(AXES)))
 
     def require(self) -> None:
+        refuse_fork()
         if not isinstance(self.mesh, AbstractMesh):
             return
         needed, platform = self.mesh.size, self.first.platform
@@ -72,12 +79,11 @@ class Devices:
         return np.asarray(multihost_utils.process_allgather(values)) if self.spans_processes else values[None]
 
     def free_bytes(self) -> int:
-        """On the fullest device. CPU devices share all of their machine's memory."""
-        if stats := [each for device in self.local if (each := device.memory_stats())]:
-            free = min(each["bytes_limit"] - each["bytes_in_use"] for each in stats)
+        """On the fullest device. CPU devices share their machine's memory."""
+        if self.first.platform == "cpu":
+            free = psutil.virtual_memory().available // len(self.local)
         else:
-            memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else sys.maxsize
-            free = memory // len(self.local)
+            free = min(map(_free_on, self.local))
         halves = self.from_every_process(np.array([free]).view(np.uint32))  # JAX has no 64-bit integers by default.
         return int(halves.view(np.int64).min())
 
@@ -126,7 +132,20 @@ class Devices:
 
 def default_device() -> jax.Device:
     chosen = jax.config.jax_default_device
-    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+    note_jax_started()
+    with default_memory_fraction():
+        return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def _free_on(device: jax.Device) -> int:
+    """JAX's limit is a share of the whole card, so it ignores what other processes hold."""
+    stats = device.memory_stats() or {}  # Some allocators keep none.
+    in_use = stats.get("bytes_in_use", 0)
+    free = stats.get("bytes_limit", sys.maxsize) - in_use
+    if not isinstance(device, jax.Device) or "cuda" not in device.client.platform_version:  # `explain` has a stand-in.
+        return free
+    unclaimed = max(0, cuda.unclaimed_bytes(device.local_hardware_id) - _CUDA_OVERHEAD_BYTES)
+    return min(free, unclaimed + stats.get("pool_bytes", in_use) - in_use)
 
 
 def bytes_per_device(tree: object) -> int:

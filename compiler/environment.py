@@ -1,6 +1,8 @@
 """Defaults for JAX that serving needs. Whatever the user has set wins."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -8,21 +10,35 @@ import jax
 from compiler.errors import CapabilityError
 
 MEMORY_FRACTION = 0.92
+_JAX_CACHE_THRESHOLD = 1.0
+"""Its default, in seconds. Loading weights takes many programs that compile faster than that."""
 
 
-def configure_jax() -> None:
-    """JAX reads the memory settings when it first uses a GPU, so call this before anything else does."""
-    # Its own default, 75% of the GPU, is too little for a model of 65 GB.
-    if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys():
-        os.environ["XLA_CLIENT_MEM_FRACTION"] = str(MEMORY_FRACTION)
+@contextlib.contextmanager
+def default_memory_fraction() -> Iterator[None]:
+    """For the moment in which JAX starts: its own default, 75% of a GPU, is too little for a model of 65 GB.
+
+    The variable is not left set, because JAX raises if the user then sets its other spelling.
+    """
+    if os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION"):
+        yield
+        return
+    os.environ["XLA_CLIENT_MEM_FRACTION"] = str(MEMORY_FRACTION)
+    try:
+        yield
+    finally:
+        os.environ.pop("XLA_CLIENT_MEM_FRACTION", None)
 
 
 def enable_compile_cache() -> None:
-    if jax.config.jax_compilation_cache_dir is None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "specjit"))
-        if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    """JAX reads its variables on import, so those that were set since then are read here."""
+    if jax.config.jax_compilation_cache_dir is not None:
+        return
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    jax.config.update("jax_compilation_cache_dir", os.environ.get("JAX_COMPILATION_CACHE_DIR") or str(home / "specjit"))
+    if jax.config.jax_persistent_cache_min_compile_time_secs == _JAX_CACHE_THRESHOLD:
+        threshold = float(os.environ.get("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS") or 0)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", threshold)
 
 
 def join_processes() -> None:

@@ -1,9 +1,14 @@
 """The errors and warnings that specjit gives on purpose. Each names the place, the value and the remedy."""
 
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from compiler.quoting import visible
+
+if TYPE_CHECKING:
+    from compiler.runtime.request import Completion
 
 
 class Error(Exception):
@@ -27,6 +32,13 @@ class CapabilityError(Error):
 
 class RequestError(Error):
     """A prompt or a sampling setting cannot be served."""
+
+
+class NumericalError(RequestError):
+    """A request's logits are NaN or infinite."""
+
+    completions: "Sequence[Completion | None]" = ()
+    """From `generate`: the result of each prompt, and None for those that failed."""
 
 
 def warn(message: str) -> None:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+import compiler
+from compiler import cli
 from tests.reference import PUBLISHED, answers
 
 ROOT = Path(__file__).parent.parent
@@ -64,3 +66,15 @@ def test_errors_come_without_a_traceback(arguments, message):
     assert (result.returncode, result.stdout) == (1, "")
     assert message in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_the_version():
+    assert specjit("--version").stdout == f"specjit {compiler.__version__}\n"
+
+
+def test_a_reply_cannot_drive_the_terminal(capsys, monkeypatch):
+    pieces = [compiler.Piece("a\x1b[2J\tb\n\N{ZERO WIDTH JOINER}", [])]
+    assert cli._show(pieces) + "\n" == capsys.readouterr().out
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert cli._show(pieces) == pieces[0].text
+    assert capsys.readouterr().out == "a\\x1b[2J\tb\n\N{ZERO WIDTH JOINER}\n"

@@ -1,10 +1,12 @@
 """Spells a spec out as a graph, one plain node per mathematical step. Making it fast is left to the passes."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from compiler.graph import ir
-from compiler.graph.ir import BLOCK_INPUT, Graph, Node, Precision, Source, Weight
+from compiler.graph.ir import BLOCK_INPUT, Block, Graph, Node, Precision, Source, Weight
 from compiler.graph.mesh import MeshShape
+from compiler.graph.rewrite import consumers
 from compiler.spec import ops, tree
 from compiler.spec.parameters import parameter_shapes
 from pallas_kernels.attention import Scores
@@ -21,7 +23,7 @@ def build_graph(spec: tree.Spec, formats: Mapping[str, ops.Format], mesh: MeshSh
     for path, steps in (("input", spec.input), *layers, ("output", spec.output)):
         builder = _BlockBuilder(spec, shapes, formats, path)
         builder.steps(steps, BLOCK_INPUT)
-        blocks.append((path, tuple(builder.nodes.values())))
+        blocks.append((path, _narrow_norms(tuple(builder.nodes.values()))))
     return Graph(tuple(blocks), mesh)
 
 
@@ -57,13 +59,13 @@ class _BlockBuilder:
             case ops.SoftCap():
                 return self.elementwise(name, ir.SoftCap(op.at), x, "float32")
             case ops.Norm():
-                return self.norm(name, op, x)
+                return self.norm(name, op, x, "float32")
             case ops.Attention():
                 return self.attention(name, op, x)
             case ops.Mlp():
                 inner = [self.linear(f"{name}/{part}", x) for part in ("gate", "up")[not op.activation.gated :]]
                 active = self.node(f"{name}/activation", ir.Activate(_activation(op.activation)), inner, op.width)
-                return self.linear(f"{name}/down", active)
+                return self.linear(f"{name}/down", active, "wide")
             case ops.Moe():
                 return self.experts(name, op, x)
             case ops.LmHead():
@@ -90,7 +92,7 @@ class _BlockBuilder:
         attend = ir.Attend(cache, op.heads, Scores(op.scale or op.head_dim**-0.5, op.window, op.soft_cap))
         sinks = self.weights(name, roles=("sinks",))
         mixed = self.node(f"{name}/attend", attend, [projected["q"], stored], op.heads * op.value_size, weights=sinks)
-        return self.linear(f"{name}/out", mixed)
+        return self.linear(f"{name}/out", mixed, "wide")
 
     def experts(self, name: str, op: ops.Moe, x: str) -> str:
         logits = self.linear(f"{name}/router", x, "float32")
@@ -110,11 +112,11 @@ class _BlockBuilder:
         experts = ir.Experts(_activation(op.activation))
         return self.node(f"{name}/experts", experts, [x, routes], self.spec.hidden, "float32", weights)
 
-    def norm(self, name: str, op: ops.Norm, x: str) -> str:
+    def norm(self, name: str, op: ops.Norm, x: str, precision: Precision = "model") -> str:
         weights = self.weights(name)
         weights["weight"] = Weight(weights["weight"].sources, "float32", op.weight_offset)
         norm = Norm(weights["weight"].sources[0].shape[0], op.eps, centered=op.op == "layer_norm")
-        return self.node(name, ir.Normalize(norm), [x], self.width(x), weights=weights)
+        return self.node(name, ir.Normalize(norm), [x], self.width(x), precision, weights)
 
     def linear(self, name: str, x: str, precision: Precision = "model") -> str:
         weights = self.weights(name)
@@ -152,6 +154,19 @@ class _BlockBuilder:
             name += "'" if "/" in name else "/again"
         self.nodes[name] = Node(name, op, tuple(inputs), width, precision, tuple((weights or {}).items()))
         return name
+
+
+def _narrow_norms(block: Block) -> Block:
+    """A norm that only matmuls read is rounded for them at once. Any other may join the residual stream."""
+
+    def feeds_only_matmuls(node: Node) -> bool:
+        readers = consumers(block, node.name)
+        return bool(readers) and all(isinstance(reader.op, ir.Linear | ir.Experts) for reader in readers)
+
+    return tuple(
+        replace(node, precision="model") if isinstance(node.op, ir.Normalize) and feeds_only_matmuls(node) else node
+        for node in block
+    )
 
 
 def _activation(fields: ops.Activation) -> Activation:

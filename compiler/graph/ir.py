@@ -18,7 +18,8 @@ from pallas_kernels.norm import Norm
 
 BLOCK_INPUT = "x"
 
-type Precision = Literal["model", "float32"]
+type Precision = Literal["model", "wide", "float32"]
+"""Values that are "wide" need float32's range but not its digits: bfloat16 will do, and float16 will not."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Weight:
     """How one array of the program is made from parameters. Several sources are joined along their outputs."""
 
     sources: tuple[Source, ...]
-    storage: Precision | Literal["mxfp4"] = "model"
+    storage: Literal["model", "float32", "mxfp4"] = "model"
     offset: float = 0.0
     experts: bool = False
     """It has a leading axis of experts, and is padded to the matmul kernel's alignment."""
@@ -157,6 +158,10 @@ class Cache:
     key_dim: int
     value_dim: int
     window: int | None
+
+    def bytes_per_token(self, itemsizes: tuple[int, int]) -> int:
+        """`itemsizes` are those of keys and of values."""
+        return self.heads * (self.key_dim * itemsizes[0] + self.value_dim * itemsizes[1])
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,9 @@ def _is_sum_of_two(node: Node) -> bool:
 
 
 def _norm_of(block: Block, name: str) -> Node | None:
-    return next((node for node in consumers(block, name) if isinstance(node.op, ir.Normalize)), None)
+    """The fused node gives its norm in the model's dtype, so one that must stay float32 does not count."""
+    norms = (node for node in consumers(block, name) if isinstance(node.op, ir.Normalize))
+    return next((norm for norm in norms if norm.precision == "model"), None)
 
 
 def _is_narrow_projection(node: Node) -> bool:

@@ -6,6 +6,10 @@ from dataclasses import replace
 from compiler.graph.ir import Block, Linear, Node, Slice
 
 
+def named(block: Block, name: str) -> Node:
+    return next(node for node in block if node.name == name)
+
+
 def producers(block: Block, node: Node) -> list[Node]:
     """The nodes that compute a node's inputs. The block's own input has none."""
     by_name = {each.name: each for each in block}

@@ -11,7 +11,7 @@ from compiler.errors import CapabilityError, warn
 from compiler.graph import ir
 from compiler.graph.ir import Block, Graph, Node, Source
 from compiler.graph.mesh import AXES, Axis, Cut, MeshShape
-from compiler.graph.rewrite import chain_to, consumers, producers, redirect, splice
+from compiler.graph.rewrite import chain_to, consumers, named, producers, redirect, splice
 from compiler.spec.rules import MXFP4_BLOCK
 from pallas_kernels.matmul.problem import ALIGNMENT
 
@@ -29,7 +29,8 @@ def shard(graph: Graph) -> Graph:
 
 
 def _shard_block(block: Block, mesh: MeshShape) -> Block:
-    for node in block:
+    for name in [node.name for node in block]:
+        node = named(block, name)  # Sharding the node before it may have redirected its input to an all-reduce.
         match node.op:
             case ir.Experts() if mesh.size > 1:
                 block = _shard_experts(block, node, mesh)
@@ -100,7 +101,7 @@ def _shard_inputs(block: Block, value: str, width: int) -> Block:
 def _merge_exchanges(block: Block) -> Block:
     """Branches that run side by side, such as shared and routed experts, are added up before they are exchanged."""
     for name in [node.name for node in block if isinstance(node.op, ir.Add)]:
-        total = next(node for node in block if node.name == name)
+        total = named(block, name)
         terms = [term for term in producers(block, total) if consumers(block, term.name) == [total]]
         match list({term.op for term in terms}):
             case [ir.AllReduce(axes)] if len(terms) == len(total.inputs):
@@ -111,7 +112,7 @@ def _merge_exchanges(block: Block) -> Block:
 
 def _summed(block: Block, term: Node, axes: tuple[Axis, ...]) -> Block:
     name = f"{term.name}{'_' if '/' in term.name else '/'}sum"
-    return _follow(block, term, Node(name, ir.AllReduce(axes), (term.name,), term.width))
+    return _follow(block, term, Node(name, ir.AllReduce(axes), (term.name,), term.width, "wide"))
 
 
 def _follow(block: Block, node: Node, exchange: Node) -> Block:

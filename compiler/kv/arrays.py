@@ -1,6 +1,6 @@
 """The cache's device arrays, which every step takes and gives back."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -24,10 +24,11 @@ _BY_HEAD: Any = PartitionSpec(None, None, "tensor")
 KV_SPECS = KV(_BY_HEAD, EVERYWHERE)
 
 
-def abstract_kv(caches: Mapping[str, Cache], plan: CachePlan, dtype: DTypeLike, devices: Devices) -> KV:
+def abstract_kv(caches: Mapping[str, Cache], plan: CachePlan, dtypes: Sequence[DTypeLike], devices: Devices) -> KV:
     def arrays(cache: Cache) -> tuple[jax.Array, jax.Array]:
         shape = plan.pages[plan.group_of(cache.window)], plan.page_size, cache.heads
-        keys, values = (devices.shaped((*shape, dim), dtype, _BY_HEAD) for dim in (cache.key_dim, cache.value_dim))
+        keys = devices.shaped((*shape, cache.key_dim), dtypes[0], _BY_HEAD)
+        values = devices.shaped((*shape, cache.value_dim), dtypes[1], _BY_HEAD)
         return keys, values
 
     tables = devices.shaped((len(plan.pages) * plan.sequences, plan.table_width), jnp.int32)

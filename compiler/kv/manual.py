@@ -7,30 +7,70 @@ from compiler.kv.batch import Batch, make_batch
 from compiler.kv.plan import CachePlan, pages_for
 from compiler.kv.rows import Bucket, PageMapping, Row
 from compiler.quoting import quote
-from compiler.token_ids import as_token_ids, is_integer
+from compiler.token_ids import as_python_scalar, as_token_ids, is_integer
 
 
-def manual_batch(chunks: Sequence[Sequence[int]], starts: Sequence[int] | None, plan: CachePlan, vocab: int) -> Batch:
-    if not isinstance(chunks, Sized):
+class ManualBatches:
+    """A row's share of the pool depends on how many rows the batch has, so rows can grow into one that sits out.
+
+    A batch need not say how long an idle row is, nor include it. So this remembers, and refuses to go on with a row
+    whose pages were overwritten.
+    """
+
+    def __init__(self, plan: CachePlan, vocab: int) -> None:
+        self._plan, self._vocab = plan, vocab
+        self._held: dict[int, range] = {}
+        """By row, its pages of the shared pool."""
+        self._overwritten_by: dict[int, int] = {}
+
+    def make(self, chunks: Sequence[Sequence[int]], starts: Sequence[int] | None) -> Batch:
+        rows = _rows(chunks, starts, self._plan, self._vocab)
+        counts = [len(row.tokens) for row in rows]
+        if not any(counts):
+            raise RequestError("every row of the batch is empty; give at least one token")
+        mappings = [entry for row in rows for entry in _mappings(row, len(rows), self._plan)]
+        self._track_pages([row for row in rows if row.tokens])
+        decode = max(counts) == 1
+        bucket = Bucket(len(rows), len(rows) if decode else sum(counts), decode)
+        return make_batch(rows, mappings, bucket, self._plan)
+
+    def _track_pages(self, active: list[Row]) -> None:
+        for row in active:
+            if row.start and row.sequence in self._overwritten_by:
+                raise RequestError(
+                    f"row {row.sequence} cannot go on: row {self._overwritten_by[row.sequence]} overwrote its pages "
+                    "while it sat a step out; start it again from 0, and raise kv_pages"
+                )
+        idle = self._held.keys() - {row.sequence for row in active}
+        for row in active:
+            first = _first_page(row.sequence, self._plan.pages[0])
+            own = range(first, first + pages_for(row.start + len(row.tokens), self._plan.page_size))
+            self._held[row.sequence] = own
+            self._overwritten_by.pop(row.sequence, None)
+            for other in idle:
+                if own.start < self._held[other].stop and self._held[other].start < own.stop:
+                    self._overwritten_by[other] = row.sequence
+
+
+def _rows(chunks: Sequence[Sequence[int]], starts: Sequence[int] | None, plan: CachePlan, vocab: int) -> list[Row]:
+    if not _is_list(chunks):
         raise RequestError(f"a batch is a list of rows of token ids, not {quote(chunks)}")
     if not 0 < len(chunks) <= plan.sequences:
         raise RequestError(f"a batch has 1 to max_sequences={plan.sequences} rows, not {len(chunks)}")
     starts = [0] * len(chunks) if starts is None else starts
-    one_each = isinstance(starts, Sized) and len(starts) == len(chunks)
-    if not (one_each and all(is_integer(start) and start >= 0 for start in starts)):
+    positions = [as_python_scalar(start) for start in starts] if _is_list(starts) else []
+    if len(positions) != len(chunks) or not all(is_integer(start) and 0 <= start < 2**31 for start in positions):
         raise RequestError(
             f"starts must have a position of 0 or more for each of {len(chunks)} rows, not {quote(starts)}"
         )
-    rows = [
+    return [
         Row(index, int(start), as_token_ids(chunk, vocab, f"row {index}"))
-        for index, (start, chunk) in enumerate(zip(starts, chunks, strict=True))
+        for index, (start, chunk) in enumerate(zip(positions, chunks, strict=True))
     ]
-    counts = [len(row.tokens) for row in rows]
-    if not any(counts):
-        raise RequestError("every row of the batch is empty; give at least one token")
-    decode = max(counts) == 1
-    bucket = Bucket(len(rows), len(rows) if decode else sum(counts), decode)
-    return make_batch(rows, [entry for row in rows for entry in _mappings(row, len(rows), plan)], bucket, plan)
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(as_python_scalar(value), Sized)
 
 
 def _mappings(row: Row, rows: int, plan: CachePlan) -> list[PageMapping]:
@@ -49,14 +89,15 @@ def _mappings(row: Row, rows: int, plan: CachePlan) -> list[PageMapping]:
     return mappings
 
 
-def _pool_share(row: int, rows: int, pages: int) -> range:
+def _first_page(row: int, pages: int) -> int:
     """Rows start at 0, 1/2, 1/4, 3/4, 1/8... of the pool, so a new row only shortens another's share at its end."""
+    return int(f"{row:032b}"[::-1], 2) * pages >> 32
 
-    def start(row: int) -> int:
-        return int(f"{row:032b}"[::-1], 2) * pages >> 32
 
-    neighbours = (start(other) for other in range(rows) if (start(other), other) > (start(row), row))
-    return range(start(row), min(neighbours, default=pages))
+def _pool_share(row: int, rows: int, pages: int) -> range:
+    starts = [_first_page(each, pages) for each in range(rows)]
+    later = (start for other, start in enumerate(starts) if (start, other) > (starts[row], row))
+    return range(starts[row], min(later, default=pages))
 
 
 def _ring_share(row: int, group: int, plan: CachePlan) -> range:

@@ -29,7 +29,7 @@ class Budget(NamedTuple):
 def plan_cache(
     caches: Sequence[Cache],
     *,
-    itemsize: int,
+    itemsizes: tuple[int, int],
     budget: Budget,
     page_size: int,
     context: int,
@@ -44,9 +44,7 @@ def plan_cache(
     plan = CachePlan(page_size, context, sequences, step_tokens, (), windows, replay=1 + sum(delays) if delays else 0)
     page_bytes = [0] * (1 + len(windows))
     for cache in caches:
-        page_bytes[plan.group_of(cache.window)] += (
-            page_size * cache.heads * (cache.key_dim + cache.value_dim) * itemsize
-        )
+        page_bytes[plan.group_of(cache.window)] += page_size * cache.bytes_per_token(itemsizes)
 
     def bytes_of(ring_groups: list[int]) -> int:
         return sum(pages * size for pages, size in zip(ring_groups, page_bytes[1:], strict=True))

@@ -44,7 +44,7 @@ def _choose(node: Node, options: Options, backend: Backend) -> Node:
         case ir.Attend(cache, heads):
             obstacle = attention.obstacle(
                 dtype=options.dtype,
-                kv_dtype=options.kv_dtype,
+                kv_dtypes=options.kv_dtypes,
                 group=heads // cache.heads,
                 dims=(cache.key_dim, cache.value_dim),
                 page=options.page_size,

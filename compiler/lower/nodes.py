@@ -41,7 +41,11 @@ class StepContext:
     """The tokens after this many are always padding."""
 
     def dtype_of(self, node: Node) -> jnp.dtype:
-        return self.dtype if node.precision == "model" else jnp.dtype(jnp.float32)
+        return {"model": self.dtype, "wide": self.wide_dtype, "float32": jnp.dtype(jnp.float32)}[node.precision]
+
+    @property
+    def wide_dtype(self) -> jnp.dtype:
+        return jnp.dtype(jnp.float32) if self.dtype == jnp.float16 else self.dtype
 
     def angles_of(self, rotation: ir.Rotate) -> Angles:
         return self.angles[self.rotations.index(rotation)]
@@ -121,7 +125,9 @@ def run_node(node: Node, inputs: list[Any], weights: dict[str, jax.Array], pages
             return route(x, weights.get("selection_bias"), at.live, own, router=router, used=step.used, backend=backend)
         case ir.Experts(activation):
             up, down = (Matrices(weights[f"{part}_weight"], weights.get(f"{part}_bias")) for part in ("up", "down"))
-            return routed_experts(x.astype(step.dtype), inputs[1], up, down, activation=activation, backend=backend)
+            return routed_experts(
+                x.astype(step.dtype), inputs[1], up, down, activation=activation, dtype=step.wide_dtype, backend=backend
+            )
 
 
 def _wide(x: jax.Array) -> jax.Array:

@@ -1,6 +1,5 @@
 """The options of `compile` and `lower`: their checks, and the defaults that fit a device."""
 
-import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, TypedDict, Unpack
@@ -15,11 +14,14 @@ from compiler.graph.mesh import AXES, MeshShape
 from compiler.kv.sizing import Budget
 from compiler.quoting import quote
 from compiler.spec.faults import suggest
+from compiler.spec.ops import Attention, LearnedPositions
 from compiler.spec.tree import Spec
+from compiler.token_ids import as_python_scalar, is_integer
 
 type Kernels = Literal["auto", "pallas", "xla"]
 
 _DTYPES = ("float32", "bfloat16", "float16")
+_CACHE_DTYPES = (*_DTYPES, "float8_e4m3fn")
 _CPU_POOL_BYTES = 2**30
 _H100_BYTES = 72 * 10**9
 
@@ -35,6 +37,7 @@ class Requested(TypedDict, total=False):
     prefix_cache: bool
     kernels: Kernels
     mesh: Mapping[str, int] | None
+    value_dtype: DTypeLike | None
 
 
 @dataclass(frozen=True)
@@ -49,13 +52,23 @@ class Options:
     prefix_cache: bool
     kernels: Kernels
     mesh: MeshShape | None
+    value_dtype: jnp.dtype
+
+    @property
+    def kv_dtypes(self) -> tuple[jnp.dtype, jnp.dtype]:
+        """Of the cache's keys, and of its values."""
+        return self.kv_dtype, self.value_dtype
+
+    @property
+    def kv_itemsizes(self) -> tuple[int, int]:
+        return self.kv_dtype.itemsize, self.value_dtype.itemsize
 
 
 def resolve_options(spec: Spec, device: jax.Device, **given: Unpack[Requested]) -> Options:
     if unknown := given.keys() - Requested.__optional_keys__:
         raise CapabilityError(f"unknown option `{min(unknown)}`; {suggest(min(unknown), Requested.__annotations__)}")
-    kernels, prefix_cache = given.get("kernels", "auto"), given.get("prefix_cache", True)
-    if kernels not in ("auto", "pallas", "xla"):
+    kernels, prefix_cache = given.get("kernels", "auto"), as_python_scalar(given.get("prefix_cache", True))
+    if not isinstance(kernels, str) or kernels not in ("auto", "pallas", "xla"):
         raise CapabilityError(f"kernels={quote(kernels)} is unknown; use 'auto', 'pallas' or 'xla'")
     if not isinstance(prefix_cache, bool):
         raise CapabilityError(f"prefix_cache={quote(prefix_cache)} must be True or False")
@@ -65,15 +78,20 @@ def resolve_options(spec: Spec, device: jax.Device, **given: Unpack[Requested]) 
         value = given.get(name)
         return default if value is None else _count(name, value)
 
-    dtype = _dtype("dtype", given.get("dtype") or ("bfloat16" if for_gpu else "float32"), _DTYPES)
+    def dtype_of(name: str, default: DTypeLike, allowed: tuple[str, ...]) -> jnp.dtype:
+        value = given.get(name)
+        return _dtype(name, default if value is None else value, allowed)
+
+    dtype = dtype_of("dtype", "bfloat16" if for_gpu else "float32", _DTYPES)
+    kv_dtype = dtype_of("kv_dtype", dtype, _CACHE_DTYPES)
     context = count("context", spec.context)
-    if context > spec.context:
-        raise CapabilityError(f"context={context} exceeds the spec's {spec.context}; lower it, or raise the spec's")
+    if context > (longest := _longest_context(spec)):
+        raise CapabilityError(f"context={context} exceeds the spec's {longest}; lower it, or raise the spec's")
     sequences = count("max_sequences", 512 if for_gpu else 32)
     step_tokens = count("step_tokens", max(sequences, 4096 if for_gpu else 256))
     return Options(
         dtype=dtype,
-        kv_dtype=_dtype("kv_dtype", given.get("kv_dtype") or dtype, (*_DTYPES, "float8_e4m3fn")),
+        kv_dtype=kv_dtype,
         context=context,
         max_sequences=min(sequences, step_tokens),
         step_tokens=step_tokens,
@@ -82,6 +100,7 @@ def resolve_options(spec: Spec, device: jax.Device, **given: Unpack[Requested]) 
         prefix_cache=prefix_cache,
         kernels=kernels,
         mesh=_mesh(given.get("mesh")),
+        value_dtype=dtype_of("value_dtype", kv_dtype, _CACHE_DTYPES),
     )
 
 
@@ -95,14 +114,24 @@ def cache_budget(devices: Devices, kernels: Kernels, reserved: int) -> Budget:
     return Budget(min(share, devices.free_bytes() // 8), rings_included=False)
 
 
-def _count(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 0 < int(value) < 2**31:
+def _longest_context(spec: Spec) -> int:
+    """Model cards add YaRN to a config and leave its context alone, so YaRN's own reach counts too."""
+    ops = [use.op for use in spec.uses()]
+    if any(isinstance(op, LearnedPositions) for op in ops):
+        return spec.context
+    scalings = [op.rope.yarn for op in ops if isinstance(op, Attention) and op.rope and op.rope.yarn]
+    return max([spec.context, *(int(yarn.factor * yarn.original_context) for yarn in scalings)])
+
+
+def _count(name: str, given: object) -> int:
+    value = as_python_scalar(given)
+    if not is_integer(value) or not 0 < value < 2**31:
         raise CapabilityError(f"{name}={quote(value)} must be a positive integer below 2**31")
     return int(value)
 
 
 def _mesh(sizes: object) -> MeshShape | None:
-    if sizes is None or sizes == {}:
+    if sizes is None or (isinstance(sizes, Mapping) and not sizes):
         return None
     if not isinstance(sizes, Mapping):
         raise CapabilityError(
@@ -113,7 +142,7 @@ def _mesh(sizes: object) -> MeshShape | None:
     return MeshShape(**{axis: _count(f"mesh: {axis}", size) for axis, size in sizes.items()})
 
 
-def _dtype(name: str, value: DTypeLike, allowed: tuple[str, ...]) -> jnp.dtype:
+def _dtype(name: str, value: object, allowed: tuple[str, ...]) -> jnp.dtype:
     spelled = value if isinstance(value, str) else getattr(value, "name", getattr(value, "__name__", None))
     if spelled not in allowed:
         raise CapabilityError(f"{name}={quote(value)} is not supported; use one of {', '.join(allowed)}")

@@ -13,7 +13,7 @@ from compiler.graph.mesh import MeshShape
 from compiler.graph.passes import PASSES
 from compiler.kv.arrays import KV, KV_SPECS, abstract_kv
 from compiler.kv.batch import Batch
-from compiler.kv.manual import manual_batch
+from compiler.kv.manual import ManualBatches
 from compiler.kv.sizing import plan_cache
 from compiler.lower.choose import choose_kernels
 from compiler.lower.emit import Outcome, run_graph
@@ -49,10 +49,11 @@ class Program:
             name: devices.shaped(part.shape, part.dtype, self._weight_specs[name]) for name, part in parts.items()
         }
         caches = {path: node.op.cache for path, node in self.graph.nodes() if isinstance(node.op, ir.Attend)}
-        as_bytes = options.kv_dtype.itemsize == 1 and device.platform == "cpu" and not wants_kernels  # See page_format.
+        fp8_as_bytes = device.platform == "cpu" and not wants_kernels  # See page_format.
+        stored = [jnp.uint8 if fp8_as_bytes and dtype.itemsize == 1 else dtype for dtype in options.kv_dtypes]
         self.cache_plan = plan_cache(
             list(caches.values()),
-            itemsize=options.kv_dtype.itemsize,
+            itemsizes=options.kv_itemsizes,
             budget=cache_budget(devices, options.kernels, bytes_per_device(parts) + self._workspace_bytes()),
             page_size=options.page_size,
             context=options.context,
@@ -61,7 +62,8 @@ class Program:
             kv_pages=options.kv_pages,
             checkpoints=options.prefix_cache,
         )
-        self.abstract_kv = abstract_kv(caches, self.cache_plan, jnp.uint8 if as_bytes else options.kv_dtype, devices)
+        self.abstract_kv = abstract_kv(caches, self.cache_plan, stored, devices)
+        self._manual_batches = ManualBatches(self.cache_plan, spec.vocab)
 
     def new_kv(self) -> KV:
         """An empty cache."""
@@ -72,7 +74,7 @@ class Program:
 
         Row `i` is the same sequence in every step. A row may be empty, and later steps may have more or fewer.
         """
-        return manual_batch(tokens, starts, self.cache_plan, self.spec.vocab)
+        return self._manual_batches.make(tokens, starts)
 
     def step(self, weights: Weights, kv: KV, batch: Batch) -> tuple[jax.Array, KV]:
         """Float32 logits `[rows, vocab]` for each row's last token, and the new cache. Jit it, and donate `kv`."""

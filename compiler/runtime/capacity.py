@@ -4,6 +4,7 @@ from compiler.devices import bytes_per_device
 from compiler.errors import CapabilityError
 from compiler.lower.buckets import Buckets
 from compiler.lower.program import Program
+from compiler.quoting import visible
 from compiler.runtime.programs import Programs
 
 
@@ -21,7 +22,7 @@ def check_memory(program: Program) -> None:
     if weights + kv + sampler > free:
         remedy = "lower kv_pages or max_sequences" if weights < free else "use a larger device or a mesh"
         raise CapabilityError(
-            f"{program.spec.name} needs {weights / 1e9:.1f} GB of weights, {kv / 1e9:.1f} GB of KV and "
+            f"{visible(program.spec.name)} needs {weights / 1e9:.1f} GB of weights, {kv / 1e9:.1f} GB of KV and "
             f"{sampler / 1e9:.1f} GB for logits and sampling on a device, but {devices.first.device_kind} has "
             f"{free / 1e9:.1f} GB free; {remedy}, or free memory that other programs hold"
         )

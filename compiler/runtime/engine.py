@@ -6,6 +6,7 @@ nor an abandoned stream can interrupt the bookkeeping halfway.
 
 import atexit
 import functools
+import math
 import queue
 import threading
 import weakref
@@ -18,6 +19,7 @@ import jax
 import numpy as np
 
 from compiler.graph.ir import Route
+from compiler.lifecycle import begin_exit, is_forked, refuse_fork, using_jax
 from compiler.lower.program import Program, Weights
 from compiler.runtime.executor import Executor
 from compiler.runtime.memory import Memory
@@ -42,6 +44,8 @@ class Call:
     unfinished: int = field(init=False)
     progress: int = 0
     """Tokens sampled, or no longer needed."""
+    failed: set[Sequence] = field(default_factory=set)
+    """Those whose logits were not finite."""
     told: int = 0
     heard: int = 0
     """How much news there has been, and how much of it the caller has taken."""
@@ -74,13 +78,15 @@ class Engine:
     def serve(self, call: Call) -> Generator[News]:
         """Yields news until every request has finished. Closing it early cancels the rest."""
         try:
-            self._post(lambda: self._accept(call))
+            with using_jax():
+                self._post(lambda: self._accept(call))
             while not (call.over.is_set() and call.news.empty()):
+                refuse_fork()  # A child may inherit an open stream.
                 if isinstance(news := self._hear(call), BaseException):
                     raise news
                 yield news
         finally:
-            if not call.over.is_set():
+            if not (call.over.is_set() or is_forked()):
                 # This must not wait: the garbage collector may be closing a stream on a thread that the worker needs.
                 self._cancelled = True
                 self._post(lambda: self._end(call))
@@ -100,6 +106,13 @@ class Engine:
 
         self._on_worker(run)
 
+    def replace_weights(self, weights: Weights) -> None:
+        def replace() -> None:
+            self.executor.weights = weights
+            self.scheduler.recompute_all()
+
+        self._on_worker(replace)
+
     def warm_up(self) -> None:
         self.executor.programs.compile(self.executor.all_keys())
         if self.executor.needs_rehearsal:
@@ -107,7 +120,7 @@ class Engine:
 
     def close(self) -> None:
         if self._worker:
-            self._post(lambda: self._abort(RuntimeError("the interpreter is shutting down")))
+            self._post(lambda: self._abort(SystemExit()))  # Only daemon threads are left, and this ends them quietly.
 
     def _hear(self, call: Call) -> News | BaseException:
         try:
@@ -131,8 +144,9 @@ class Engine:
                 raise
             done.set_result(None)
 
-        self._post(run)
-        done.result()
+        with using_jax():
+            self._post(run)
+            done.result()
 
     def _post(self, task: Callable[[], None]) -> None:
         with self._handover:
@@ -179,10 +193,10 @@ class Engine:
     @functools.partial(jax.profiler.annotate_function, name="collect")
     def _collect(self, step: Step, result: jax.Array | Scored) -> None:
         if isinstance(result, Scored):
-            jax.block_until_ready(result)
+            scored = jax.device_get(result)
             [sequence], [row] = step.sequences, step.rows
             if not sequence.finished:
-                self._calls[sequence].tell(result)
+                self._calls[sequence].tell(scored)
                 if row.start + len(row.tokens) == len(sequence.tokens):
                     self._finish(sequence)
             return
@@ -197,14 +211,31 @@ class Engine:
         call = self._calls[sequence]
         reply = call.replies[sequence]
         assert reply is not None
-        sequence.tokens.append(token)
         sequence.pending -= 1
+        if sequence.discard_pending:
+            return
+        if math.isnan(logprob):
+            self._fail_or_retry(sequence)
+            return
+        sequence.tokens.append(token)
         call.progress += 1
         if piece := reply.add(token, logprob, last=len(sequence.tokens) == sequence.limit):
             call.tell(piece)
         if reply.finish_reason:
             call.progress += sequence.limit - len(sequence.tokens)
             self._finish(sequence)
+
+    def _fail_or_retry(self, sequence: Sequence) -> None:
+        """A NaN spreads to the earlier tokens of its chunk, whose pages are shared before anyone sees the logits.
+
+        So a sequence that took pages from the cache may be sound, and gets a second run on pages of its own.
+        """
+        if sequence.shared:
+            self.scheduler.retry(sequence)
+            return
+        self._calls[sequence].failed.add(sequence)
+        self._finish(sequence, reply_ended=False)
+        self.scheduler.memory.prefixes.evict(sequence)
 
     def _accept(self, call: Call) -> None:
         for sequence in call.replies:
@@ -213,8 +244,8 @@ class Engine:
         if not call.replies:
             self._end(call)
 
-    def _finish(self, sequence: Sequence) -> None:
-        self.scheduler.finish(sequence, reply_ended=True)
+    def _finish(self, sequence: Sequence, *, reply_ended: bool = True) -> None:
+        self.scheduler.finish(sequence, reply_ended=reply_ended)
         call = self._calls.pop(sequence)
         call.unfinished -= 1
         if not call.unfinished:
@@ -246,12 +277,18 @@ class Engine:
 
 
 _ENGINES: weakref.WeakSet[Engine] = weakref.WeakSet()
+_KEPT_THROUGH_EXIT: list[Engine] = []
+"""So that no daemon thread frees their arrays as it ends."""
 
 
 @atexit.register
 def _close_engines() -> None:
     """No worker may be inside XLA at exit. That includes one that is done, and is freeing its engine's arrays."""
-    for engine in list(_ENGINES):
+    if is_forked():
+        return
+    _KEPT_THROUGH_EXIT.extend(_ENGINES)
+    begin_exit()
+    for engine in _KEPT_THROUGH_EXIT:
         engine.close()
     for thread in threading.enumerate():
         if thread.name == _WORKER_NAME and thread.is_alive():

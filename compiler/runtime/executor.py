@@ -25,7 +25,7 @@ class Executor:
     _state: sampler.SamplerState
 
     def __init__(self, program: Program, weights: Weights, counters: Counter[str]) -> None:
-        self._program, self._weights, self._counters = program, weights, counters
+        self._program, self.weights, self._counters = program, weights, counters
         self._plan, self.devices, platform = program.cache_plan, program._devices, program._devices.first.platform
         self.buckets = Buckets(self._plan.sequences, program.options.step_tokens)
         self.programs = Programs(program)
@@ -80,7 +80,7 @@ class Executor:
         return [bucket, Sampler(bucket.rows, filters)]
 
     def _run(self, step: Step, bucket: Bucket, filters: bool) -> jax.Array | Scored:
-        weights, keys = self._weights, self._keys(bucket, filters)
+        weights, keys = self.weights, self._keys(bucket, filters)
         if not self._handovers:
             self._allocate()
         self._prepare_slots(step)

@@ -27,7 +27,7 @@ class Memory:
         if not self._free_slots:
             return False
         size = self._plan.page_size
-        hit = self.prefixes.look_up(sequence) if self._reuses(sequence) else MISS
+        hit = self.prefixes.look_up(sequence) if self._reuses(sequence) and not sequence.retried else MISS
         missing = pages_for(len(sequence.tokens), size) - len(hit.pages)
         if missing + sum(not self.pool.references(page) for page in hit.pages) > self.pool.available:
             return False

@@ -2,6 +2,7 @@
 
 import contextlib
 import secrets
+import threading
 from collections.abc import Generator, Mapping
 from collections.abc import Sequence as Items
 from typing import Any
@@ -10,19 +11,22 @@ import jax
 import numpy as np
 
 from compiler.devices import bytes_per_device
-from compiler.errors import RequestError, warn
+from compiler.errors import NumericalError, RequestError, warn
+from compiler.lifecycle import refuse_fork, using_jax
 from compiler.lower.program import Program, Weights
 from compiler.progress import progress
 from compiler.quoting import quote
 from compiler.runtime.chat import Messages, render_chat
-from compiler.runtime.engine import Call, Engine
+from compiler.runtime.edits import edited_weights
+from compiler.runtime.engine import Call, Engine, News
 from compiler.runtime.lockstep import LockstepEngine
+from compiler.runtime.nonfinite import likely_cause
 from compiler.runtime.programs import Scored
 from compiler.runtime.reply import Reply
 from compiler.runtime.request import Completion, Piece, Sampling
 from compiler.runtime.sequence import Sequence
 from compiler.runtime.vocabulary import Vocabulary
-from compiler.token_ids import as_token_ids, is_integer
+from compiler.token_ids import as_python_scalar, as_token_ids, is_integer
 
 type Prompt = str | Items[int]
 
@@ -33,15 +37,16 @@ class Model:
     def __init__(self, program: Program, weights: Weights, vocabulary: Vocabulary) -> None:
         self.program, self.weights = program, weights
         self._vocabulary = vocabulary
-        self._engine = (LockstepEngine if program._devices.spans_processes else Engine)(program, weights)
+        self._engine = (LockstepEngine if program._devices.spans_processes else Engine)(program, dict(weights))
+        self._weights_lock = threading.Lock()
 
     def generate(self, prompts: Items[Prompt], sampling: Sampling | Items[Sampling] | None = None) -> list[Completion]:
         """Continue each prompt, under one `Sampling` or one for each. A lone prompt counts as a list of one."""
-        if not hasattr(prompts, "__iter__"):
+        if not hasattr(prompts, "__iter__") or getattr(prompts, "ndim", None) == 0:
             raise RequestError(f"prompts must be a list of texts or of lists of token ids, not {quote(prompts)}")
         given = np.asarray(prompts) if isinstance(prompts, jax.Array) else prompts
         listed: list[Any] = [given] if isinstance(given, str | bytes | Mapping) else list(given)
-        if listed and is_integer(listed[0]):
+        if listed and is_integer(as_python_scalar(listed[0])):
             listed = [listed]
         settings = list(sampling) if isinstance(sampling, list | tuple) else [sampling] * len(listed)
         if len(settings) != len(listed):
@@ -68,21 +73,29 @@ class Model:
     def logits(self, prompt: Prompt) -> np.ndarray:
         """Float32 `[tokens, vocab]`: the scores of each token's successor, through the same paged steps."""
         tokens = self._tokens(prompt, "the prompt")
-        return np.concatenate([np.asarray(chunk.logits) for chunk in self._score(tokens)])[: len(tokens)]
+        logits = np.concatenate([chunk.logits for chunk in self._score(tokens)])[: len(tokens)]
+        if not np.isfinite(logits).all():
+            raise self._numerical_error("the prompt")
+        return logits
 
     def layer_outputs(self, prompt: Prompt) -> dict[str, np.ndarray]:
         """Float32 results for each token, by spec path: `input`, `layers.0` and so on, then `output`, the logits."""
         tokens = self._tokens(prompt, "the prompt")
-        chunks = [(*np.asarray(chunk.hidden), np.asarray(chunk.logits)) for chunk in self._score(tokens)]
+        chunks = [(*chunk.hidden, chunk.logits) for chunk in self._score(tokens)]
         blocks = zip(self.program.graph.blocks, zip(*chunks, strict=True), strict=True)
-        return {path: np.concatenate(parts)[: len(tokens)] for (path, _), parts in blocks}
+        outputs = {path: np.concatenate(parts)[: len(tokens)] for (path, _), parts in blocks}
+        if first := next((path for path, output in outputs.items() if not np.isfinite(output).all()), None):
+            warn(f"the results are NaN or infinite from {first} on")
+        return outputs
 
     def warm_up(self) -> None:
         """Compile every program now, instead of each at its first use."""
-        self._engine.warm_up()
+        with using_jax():
+            self._engine.warm_up()
 
     def stats(self) -> dict[str, float]:
         """The cache's state now, and counts since the model was compiled."""
+        refuse_fork()
         self._engine.settle()
         memory, counters = self._engine.scheduler.memory, self._engine.counters
         return {
@@ -92,7 +105,7 @@ class Model:
             "rings_in_use": len(self._engine.scheduler.running) if memory.ring_pools else 0,
             "checkpoints": len(memory.prefixes.checkpoints),
             "kv_bytes": bytes_per_device(self.program.abstract_kv),
-            "weight_bytes": bytes_per_device(self.weights),
+            "weight_bytes": bytes_per_device(self.program.abstract_weights),
             "compilations": len(self._engine.executor.programs),
             "experts_per_layer": counters["experts_touched"] / max(1, counters["expert_layers"]),
         } | {name: counters[name] for name in _COUNTERS}
@@ -100,20 +113,45 @@ class Model:
     def _complete(self, requests: list[tuple[Sequence, Reply]]) -> list[Completion]:
         call, shown = _call(requests), 0
         total = sum(sequence.limit - len(sequence.tokens) for sequence, _ in requests)
-        with progress("Generating", total) as advance, contextlib.closing(self._engine.serve(call)) as news:
+        with progress("Generating", total) as advance, contextlib.closing(self._serve(call)) as news:
             for _ in news:
-                advance(-shown + (shown := call.progress))
+                done = call.progress
+                advance(done - shown)
+                shown = done
         self._warn_if_cut_short(call)
-        return [reply.completion(sequence.cached_tokens or 0) for sequence, reply in requests]
+        if not call.failed:
+            return [reply.completion(sequence.cached_tokens or 0) for sequence, reply in requests]
+        completions = [
+            None if sequence in call.failed else reply.completion(sequence.cached_tokens or 0)
+            for sequence, reply in requests
+        ]
+        first, more = completions.index(None), len(call.failed) - 1
+        error = self._numerical_error(f"prompt {first} and {more} more" if more else f"prompt {first}")
+        error.completions = completions
+        raise error
+
+    def _serve(self, call: Call) -> Generator[News]:
+        with using_jax(), self._weights_lock:
+            if weights := edited_weights(self.weights, self._engine.executor.weights, self.program):
+                self._engine.replace_weights(weights)
+                self.weights.update(weights)
+        return self._engine.serve(call)
+
+    def _numerical_error(self, place: str) -> NumericalError:
+        with using_jax():
+            cause = likely_cause(self._engine.executor.weights, self.program.options.dtype)
+        return NumericalError(f"the logits of {place} are NaN or infinite: {cause}")
 
     def _score(self, tokens: list[int]) -> Generator[Scored]:
         call = Call({Sequence(tokens, len(tokens), Sampling(), scoring=True): None})
-        with contextlib.closing(self._engine.serve(call)) as news:
+        with contextlib.closing(self._serve(call)) as news:
             yield from (chunk for chunk in news if isinstance(chunk, Scored))
 
     def _pieces(self, call: Call) -> Generator[Piece]:
-        with contextlib.closing(self._engine.serve(call)) as news:
+        with contextlib.closing(self._serve(call)) as news:
             yield from (piece for piece in news if isinstance(piece, Piece))
+        if call.failed:
+            raise self._numerical_error("the prompt")
         self._warn_if_cut_short(call)
 
     def _warn_if_cut_short(self, call: Call) -> None:

@@ -62,5 +62,16 @@ class PagePool:
         if self._page_of.setdefault(label, page) == page:
             self._label_of[page] = label
 
+    def unlabel(self, label: bytes) -> None:
+        if (page := self._page_of.pop(label, None)) is None:
+            return
+        del self._label_of[page]
+        if page in self._idle:
+            del self._idle[page]
+            self._free.append(page)
+
+    def labels(self) -> list[bytes]:
+        return list(self._page_of)
+
     def find(self, label: bytes) -> int | None:
         return self._page_of.get(label)

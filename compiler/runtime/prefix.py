@@ -64,7 +64,23 @@ class PrefixCache:
         if len(self.checkpoints) > CHECKPOINTS_PER_SEQUENCE * self._plan.sequences:
             self.drop_oldest_checkpoint()
 
+    def evict(self, sequence: Sequence) -> None:
+        """Forget every page and checkpoint of a prefix of its tokens."""
+        size = self._plan.page_size
+        self._forget([sequence.label(number, size) for number in range(len(sequence.tokens) // size)])
+
+    def clear(self) -> None:
+        self._forget([*self._pool.labels(), *self.checkpoints])
+
     def drop_oldest_checkpoint(self) -> None:
-        _, rings = self.checkpoints.popitem(last=False)
-        for ring, pool in zip(rings, self._ring_pools, strict=True):
+        self._drop_checkpoint(next(iter(self.checkpoints)))
+
+    def _forget(self, labels: list[bytes]) -> None:
+        for label in labels:
+            self._pool.unlabel(label)
+            if label in self.checkpoints:
+                self._drop_checkpoint(label)
+
+    def _drop_checkpoint(self, label: bytes) -> None:
+        for ring, pool in zip(self.checkpoints.pop(label), self._ring_pools, strict=True):
             pool.release(ring)

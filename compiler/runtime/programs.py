@@ -26,6 +26,8 @@ GPU_COMPILER_OPTIONS: dict[str, Any] = {
     # Tuning each matmul would take most of the compile time.
     "xla_gpu_enable_triton_gemm": False,
     "xla_gpu_autotune_level": 0,
+    # XLA takes weights and KV that fill 80% of the card for a shortage, and recomputes values to no gain.
+    "xla_disable_hlo_passes": "rematerialization",
 }
 
 # For a matrix times one vector, YNNPACK is slower than XLA's own loop, and can stall for a scheduler tick each time.
@@ -55,8 +57,8 @@ class Handover(NamedTuple):
 class Scored(NamedTuple):
     """What a scoring step gives for each of its tokens."""
 
-    logits: jax.Array
-    hidden: jax.Array
+    logits: jax.Array | np.ndarray
+    hidden: jax.Array | np.ndarray
     """`[blocks but the last, tokens, hidden]`."""
 
 

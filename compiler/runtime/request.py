@@ -51,24 +51,17 @@ def _is_finite(value: Any) -> bool:
     return is_number and abs(value) <= sys.float_info.max
 
 
-def _is_whole(value: Any) -> bool:
-    return is_integer(value) and _is_finite(value)
-
-
 _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
-    "max_tokens": ("an integer of 1 or more, up to 1e308", lambda x: _is_whole(x) and x >= 1),
-    "temperature": ("a finite number of 0 or more, up to 1e30", lambda x: _is_finite(x) and 0 <= x <= _LARGEST_FACTOR),
-    "top_k": (
-        "a positive integer up to 1e308, or 0 or None for no limit",
-        lambda x: x is None or (_is_whole(x) and x >= 0),
-    ),
+    "max_tokens": ("an integer of 1 or more", lambda x: is_integer(x) and x >= 1),
+    "temperature": ("a number from 0 to 1e30", lambda x: _is_finite(x) and 0 <= x <= _LARGEST_FACTOR),
+    "top_k": ("a positive integer, or 0 or None for no limit", lambda x: x is None or (is_integer(x) and x >= 0)),
     "top_p": ("above 0 and at most 1", lambda x: _is_finite(x) and 0 < x <= 1),
     "min_p": ("between 0 and 1", lambda x: _is_finite(x) and 0 <= x <= 1),
     "repetition_penalty": (
-        "a finite number above 0, from 1e-30 to 1e30",
+        "a number from 1e-30 to 1e30",
         lambda x: _is_finite(x) and _SMALLEST_FACTOR <= x <= _LARGEST_FACTOR,
     ),
-    "seed": ("an integer or None, of size up to 1e308", lambda x: x is None or _is_whole(x)),
+    "seed": ("an integer or None", lambda x: x is None or is_integer(x)),
     "stop": (
         "a non-empty string or a list of them",
         lambda x: x is None or (isinstance(x, tuple) and all(isinstance(text, str) and text for text in x)),

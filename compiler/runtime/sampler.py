@@ -53,7 +53,10 @@ def draws_in(knobs: jax.Array) -> jax.Array:
 def sample(
     logits: jax.Array, knobs: jax.Array, state: SamplerState, *, filters: bool, turn: jax.Array | int = 0
 ) -> tuple[jax.Array, SamplerState]:
-    """Returns `[2, rows]`: the tokens, and the bits of their log-probabilities under the raw logits."""
+    """Returns `[2, rows]`: the tokens, and the bits of their log-probabilities under the raw logits.
+
+    A row with any logit that is not finite gets NaN for its log-probability.
+    """
     slot = jnp.where(turn < draws_in(knobs), knobs[0], _NO_SLOT)  # A row that draws nothing changes no state.
     draw, top_k = knobs[1] + turn, knobs[5, :, None]
     temperature, top_p, min_p, penalty = lax.bitcast_convert_type(knobs[6:, :, None], jnp.float32)
@@ -69,7 +72,8 @@ def sample(
 
     # The largest of logit / T + Gumbel noise is a draw from the softmax. Times T, that also covers T = 0.
     tokens = jnp.argmax(scores + temperature * jax.vmap(noise)(knobs[3:5].T, draw), axis=1).astype(jnp.int32)
-    logprobs = jnp.take_along_axis(logits, tokens[:, None], axis=1)[:, 0] - jax.nn.logsumexp(logits, axis=1)
+    normalizer = jax.nn.logsumexp(jnp.where(jnp.isfinite(logits), logits, jnp.nan), axis=1)
+    logprobs = jnp.take_along_axis(logits, tokens[:, None], axis=1)[:, 0] - normalizer
     state = SamplerState(
         state.last.at[slot].set(tokens, mode="drop"),
         state.seen.at[slot, tokens].set(True, mode="drop") if filters else state.seen,

@@ -64,6 +64,20 @@ class Scheduler:
             del self.running[sequence]
             self.memory.release(sequence, reply_ended=reply_ended)
 
+    def retry(self, sequence: Sequence) -> None:
+        """Compute it again without the prefix cache, which forgets its pages."""
+        if sequence in self.running:
+            self._requeue(sequence)
+        self.memory.prefixes.evict(sequence)
+        sequence.retried, sequence.discard_pending, sequence.cached_tokens = True, True, 0
+
+    def recompute_all(self) -> None:
+        """Forget all keys and values. Running sequences compute theirs again, and go on."""
+        for sequence in reversed(list(self.running)):
+            if not sequence.scoring:  # It shares no page, and its caller has the first results already.
+                self._requeue(sequence)
+        self.memory.prefixes.clear()
+
     def _continue_running(self, step: Step) -> bool:
         """Returns whether memory sufficed for all."""
         before = len(self.running)
@@ -84,10 +98,13 @@ class Scheduler:
                 step.draws[index] = range(draws.start, draws.stop + more)
 
     def _preempt_youngest(self) -> None:
-        sequence, _ = self.running.popitem()
+        self._requeue(next(reversed(self.running)))
+        self._counters["preemptions"] += 1
+
+    def _requeue(self, sequence: Sequence) -> None:
+        del self.running[sequence]
         self.memory.release(sequence)
         self.waiting.appendleft(sequence)
-        self._counters["preemptions"] += 1
 
     def _admit_waiting(self, step: Step) -> None:
         while self.waiting and step.tokens < self._step_tokens and not self._scoring:
@@ -98,6 +115,7 @@ class Scheduler:
             if sequence.pending or not self.memory.admit(sequence):
                 return
             self.running[self.waiting.popleft()] = None
+            sequence.discard_pending = False
             if sequence.scoring:
                 self._scoring = sequence
             else:

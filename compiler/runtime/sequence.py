@@ -25,6 +25,10 @@ class Sequence:
     """Tokens that launched steps have run, or that the cache supplied."""
     cached_tokens: int | None = None
     finished: bool = False
+    retried: bool = False
+    """Cached pages gave it NaN, so it now computes all of its own."""
+    discard_pending: bool = False
+    """Its pending tokens came from those pages."""
 
     slot: int | None = None
     pages: list[int] = field(default_factory=list)

@@ -32,6 +32,8 @@ type Positive = Annotated[
 ]
 # A limit beyond float32 is one that nothing reaches.
 type Limit = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True), AfterValidator(_no_underflow)]
+# One that float32 takes for 0 is the way to write "none".
+type Epsilon = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True), AfterValidator(_no_overflow)]
 type Format = Literal["dense", "mxfp4"]
 type Projection = Literal["q", "k", "v", "out"]
 
@@ -70,7 +72,7 @@ class Norm(Fields):
     """Divides by the root mean square; `layer_norm` subtracts the mean first."""
 
     op: Literal["rms_norm", "layer_norm"] = "rms_norm"
-    eps: Positive = 1e-5
+    eps: Epsilon = 1e-5
     bias: bool = False
     weight_offset: Finite = 0.0
     """Added to the stored weight: 1 where a checkpoint stores the weight as an offset from 1."""

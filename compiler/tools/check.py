@@ -5,22 +5,23 @@ import math
 from compiler.quoting import visible
 from compiler.spec import load_with_notes
 from compiler.spec.parameters import parameter_shapes
-from compiler.weights.sources import interpret
+from compiler.weights.sources import interpret, naming_unsupported
 
 
 def check(source: str, weights: str | None, revision: str | None = None) -> str:
     """A summary of the model. Raises `SpecError` or `CheckpointError` with every fault found."""
     origin, config, files = interpret(source, weights, revision)
-    spec, notes = load_with_notes(origin, config)
+    with naming_unsupported(origin, config, files):
+        spec, notes = load_with_notes(origin, config)
     parameters = sum(map(math.prod, parameter_shapes(spec).values()))
     layers = f"{len(spec.layers)} layer{'s' if len(spec.layers) > 1 else ''}"
     lines = [f"{spec.name} is valid: {layers}, {parameters:,} parameters, a context of {spec.context:,} tokens."]
     if files is not None:
         # These import NumPy and tokenizers, which a spec alone does without.
         from compiler.runtime.vocabulary import load_vocabulary
-        from compiler.weights.binding import layout_of
+        from compiler.weights.binding import fit
 
-        layout = layout_of(spec, files)
+        layout = fit(spec, files).layout
         load_vocabulary(files)
         lines.append(f"{files.name} holds every parameter{f', in the {layout} layout' if layout else ''}.")
     return "\n".join(visible(line) for line in [*lines, *notes])

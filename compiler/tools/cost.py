@@ -62,7 +62,7 @@ def node_costs(
                 case ir.Embed():
                     cost = Cost(2 * moved)
                 case ir.Attend():
-                    cost = Cost(moved) + _attention(node.op, step, program.options.kv_dtype.itemsize)
+                    cost = Cost(moved) + _attention(node.op, step, program.options.kv_itemsizes)
                 case ir.Experts():
                     experts, top_k = weights[0].sources[0].whole_shape[0], widths[node.inputs[1]]
                     touched = experts_per_layer or experts * (1 - (1 - top_k / experts) ** tokens)
@@ -94,7 +94,7 @@ def _ring(devices: int, size: int) -> float:
     return size * (devices - 1) / devices
 
 
-def _attention(op: ir.Attend, step: Sequence[Rows], itemsize: int) -> Cost:
+def _attention(op: ir.Attend, step: Sequence[Rows], itemsizes: tuple[int, int]) -> Cost:
     window, dims = op.cache.window or math.inf, op.cache.key_dim + op.cache.value_dim
 
     def pairs(length: int) -> float:
@@ -104,4 +104,4 @@ def _attention(op: ir.Attend, step: Sequence[Rows], itemsize: int) -> Cost:
 
     keys = sum(times * min(start + tokens, window + tokens - 1) for start, tokens, times in step)
     seen = sum(times * (pairs(start + tokens) - pairs(start)) for start, tokens, times in step)
-    return Cost(keys * op.cache.heads * dims * itemsize, 2 * seen * op.heads * dims)
+    return Cost(keys * op.cache.bytes_per_token(itemsizes), 2 * seen * op.heads * dims)

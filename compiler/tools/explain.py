@@ -163,11 +163,11 @@ class Explanation:
         return int(sum(sizes.values()))
 
     def _cache_groups(self) -> list[dict[str, Any]]:
-        plan, itemsize = self._program.cache_plan, self._program.options.kv_dtype.itemsize
+        plan, itemsizes = self._program.cache_plan, self._program.options.kv_itemsizes
         caches = [node.op.cache for _, node in self._program.graph.nodes() if isinstance(node.op, ir.Attend)]
         groups = []
         for group, window in enumerate((None, *plan.windows)):
-            sizes = [c.heads * (c.key_dim + c.value_dim) * itemsize for c in caches if plan.group_of(c.window) == group]
+            sizes = [c.bytes_per_token(itemsizes) for c in caches if plan.group_of(c.window) == group]
             groups.append(
                 {"window": window, "layers": len(sizes), "bytes_per_token": sum(sizes), "pages": plan.pages[group]}
             )

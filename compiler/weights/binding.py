@@ -97,16 +97,11 @@ def bind(spec: Spec, files: Files) -> Binding:
     return fit(spec, files).bind()
 
 
-def layout_of(spec: Spec, files: Files) -> str:
-    """The name of the layout that `bind` would find. No shard is downloaded."""
-    return fit(spec, files).layout
-
-
 def fit(spec: Spec, files: Files) -> Fit:
     """Finds the shards and the layout that hold the spec's parameters, by their headers alone."""
     if not spec.layouts:
         raise CheckpointError(
-            f"the spec {spec.name} has no `checkpoint:` to name its tensors; add one, or use random weights"
+            f"the spec {visible(spec.name)} has no `checkpoint:` to name its tensors; add one, or use random weights"
         )
     choices = find_shards(files)
     first = next(choices)
@@ -166,7 +161,7 @@ def _attempt(spec: Spec, layout: Layout, names: TensorNames) -> _Attempt:
 
 def _report(spec: Spec, files: Files, attempt: _Attempt) -> str:
     nearest = f" (nearest layout: {attempt.layout.name})" if attempt.layout.name else ""
-    lines = [f"{files.name} does not fit the spec {spec.name}{nearest}."]
+    lines = [f"{files.name} does not fit the spec {visible(spec.name)}{nearest}."]
     for title, items in attempt.differences.items():
         lines += [f"{title} ({len(items)}):", *_condensed(items)] if items else []
     lines += [f"Note that {remark}." for remark in _idle_patterns(attempt.leftovers)]

@@ -125,7 +125,7 @@ def _block_count(matrix: Extraction) -> int:
 
 def _regrouped(words: np.ndarray, scales: np.ndarray) -> Mxfp4Tensor:
     """Little-endian words hold their codes in the same order as blocks of bytes do."""
-    return Mxfp4Tensor(words.view(np.uint8).reshape(*scales.shape, -1), scales)
+    return Mxfp4Tensor(np.ascontiguousarray(words).view(np.uint8).reshape(*scales.shape, -1), scales)
 
 
 def _by_rows(expand: Callable[..., np.ndarray], bits: int, *parts: np.ndarray) -> np.ndarray:
@@ -154,5 +154,5 @@ def _fp4(words: np.ndarray, scales: np.ndarray) -> np.ndarray:
 
 def _codes(bits: int, words: np.ndarray) -> np.ndarray:
     """A row is one stream of bits, lowest first, so every `bits` bytes hold eight whole codes."""
-    octets = np.pad(words.view(np.uint8).reshape(-1, bits), [(0, 0), (0, 8 - bits)]).view("<u8")
+    octets = np.pad(np.ascontiguousarray(words).view(np.uint8).reshape(-1, bits), [(0, 0), (0, 8 - bits)]).view("<u8")
     return (octets >> np.arange(0, 8 * bits, bits, dtype=np.uint64)).astype(np.uint8) & (2**bits - 1)

@@ -3,7 +3,6 @@
 import functools
 import math
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -13,6 +12,7 @@ from jax import lax
 
 from compiler.devices import EVERYWHERE, Devices, Position
 from compiler.graph.ir import Source, Weight
+from compiler.parallel import map_in_threads
 from compiler.spec.ops import Embedding, LmHead
 from compiler.spec.rules import MXFP4_BLOCK
 from compiler.spec.tree import Spec, uses_in
@@ -36,8 +36,8 @@ def random_weights(weights: dict[str, Weight], spec: Spec, dtype: jnp.dtype, dev
 
     # Compiling takes nearly all the time, so one array of each recipe is made first, side by side.
     pioneers = {anonymous(weight): weight for weight in weights.values()}.values()
-    with ThreadPoolExecutor() as pool:
-        made = dict(zip(pioneers, pool.map(make, pioneers), strict=True))
+    threads = 1 if devices.spans_processes else len(pioneers)
+    made = dict(zip(pioneers, map_in_threads(make, pioneers, threads), strict=True))
     return {name: made[weight] if weight in made else make(weight) for name, weight in weights.items()}
 
 

@@ -25,8 +25,8 @@ class Reader:
         self._shards = shards
         self._headers = {shard: _header(shard) for shard in set(shards.values())}
 
-    def read(self, name: str, *spans: slice) -> np.ndarray:
-        """A read-only view of what lies within these spans of a tensor's leading dimensions.
+    def read(self, name: str) -> np.ndarray:
+        """A read-only view of a tensor, of which only the parts that are used come from the disk.
 
         Each tensor gets a mapping of its own, which ends with its last view. safetensors would copy the tensor, and
         keep all that was read of a shard resident for as long as the shard is open.
@@ -35,7 +35,7 @@ class Reader:
         data_start, entries = self._headers[shard]
         entry = entries[name]
         offset = data_start + entry["data_offsets"][0]
-        return np.asarray(np.memmap(shard, _DTYPES[entry["dtype"]], "r", offset, tuple(entry["shape"])))[spans]
+        return np.asarray(np.memmap(shard, _DTYPES[entry["dtype"]], "r", offset, tuple(entry["shape"])))
 
 
 def _header(shard: Path) -> tuple[int, dict[str, Any]]:

@@ -22,10 +22,14 @@ class Rows:
     part: int = 0
     groups: int = 1
 
-    def stored(self, rows: slice) -> np.ndarray:
-        """Where these rows of the parameter lie in the tensor."""
+    def stored(self, rows: slice) -> slice | np.ndarray:
+        """Where these rows of the parameter lie in the tensor: a slice if they are evenly spaced, to spare a copy."""
         group, within = np.divmod(np.arange(rows.start, rows.stop), self.sizes[self.part] // self.groups)
-        return (group * sum(self.sizes) + sum(self.sizes[: self.part])) // self.groups + within
+        places = (group * sum(self.sizes) + sum(self.sizes[: self.part])) // self.groups + within
+        strides = np.diff(places)
+        if (strides != strides[:1]).any():
+            return places
+        return slice(places[0], places[-1] + 1, strides[0] if len(strides) else 1)
 
 
 @dataclass(frozen=True)
@@ -52,25 +56,26 @@ class Extraction:
         return *(() if self.experts is None else (self.experts,)), self.rows.sizes[self.rows.part], *self.row_shape
 
     def read(self, reader: Reader, window: Sequence[slice]) -> np.ndarray:
-        """`window` has a span for each leading dimension of `shape`. All are inside it, and none is empty."""
+        """A view of the file where that is possible.
+
+        `window` has a span for each leading dimension of `shape`. All are inside it, and none is empty.
+        """
         if self.experts is None:
-            return np.ascontiguousarray(self._matrix(reader, self.names[0], (), *window))
-        # One expert at a time, so that a fused tensor is never copied whole.
-        experts = range(self.experts)[window[0]]
-        first = self._expert(reader, experts[0], window[1:])
-        result = np.empty((len(experts), *first.shape), first.dtype)
-        for place, expert in enumerate(experts):
-            result[place] = self._expert(reader, expert, window[1:]) if place else first
-        return result
+            return self._cut(reader.read(self.names[0]), (), *window)
+        experts, *within = window
+        if not self.stacked:
+            return self._cut(reader.read(self.names[0]), (experts,), *within)
+        # One at a time, since each view holds a file open.
+        names = self.names[experts]
+        matrices = (self._cut(reader.read(name), (), *within) for name in names)
+        first = next(matrices)
+        stack = np.empty((len(names), *first.shape), first.dtype)
+        stack[0] = first
+        for index, matrix in enumerate(matrices, start=1):
+            stack[index] = matrix
+        return stack
 
-    def _expert(self, reader: Reader, expert: int, window: Sequence[slice]) -> np.ndarray:
-        if self.stacked:
-            return self._matrix(reader, self.names[expert], (), *window)
-        return self._matrix(reader, self.names[0], (slice(expert, expert + 1),), *window)
-
-    def _matrix(self, reader: Reader, name: str, entry: tuple[slice, ...], rows: slice, *columns: slice) -> np.ndarray:
-        stored_rows = self.rows.stored(rows)
-        spans = slice(stored_rows[0], stored_rows[-1] + 1), *columns
-        stored = reader.read(name, *entry, *(spans[::-1] if self.transpose else spans))[(0,) * len(entry)]
-        stored = stored.T if self.transpose else stored
-        return stored if len(stored) == len(stored_rows) else stored[stored_rows - stored_rows[0]]
+    def _cut(self, tensor: np.ndarray, experts: tuple[slice, ...], rows: slice, *columns: slice) -> np.ndarray:
+        if self.transpose and self.row_shape:
+            tensor = tensor.swapaxes(-1, -2)
+        return tensor[*experts, self.rows.stored(rows), *columns]

@@ -14,16 +14,21 @@ from pallas_kernels.hopper import MMA_DTYPES, MMA_ROWS, Backend
 __all__ = ["Scores", "obstacle", "paged_attention"]
 
 
-def obstacle(*, dtype: DTypeLike, kv_dtype: DTypeLike, group: int, dims: tuple[int, int], page: int) -> str | None:
-    """Why the Hopper kernel cannot take this attention, if it cannot. `dims` are the key and value sizes."""
-    dtype, kv_dtype = jnp.dtype(dtype), jnp.dtype(kv_dtype)
+def obstacle(
+    *, dtype: DTypeLike, kv_dtypes: tuple[DTypeLike, DTypeLike], group: int, dims: tuple[int, int], page: int
+) -> str | None:
+    """Why the Hopper kernel cannot take this attention, if it cannot. The pairs are of keys, then values."""
+    dtype, key_dtype, value_dtype = (jnp.dtype(each) for each in (dtype, *kv_dtypes))
     if dtype not in MMA_DTYPES:
         return f"the attention kernel computes in bfloat16 or float16, not {dtype}"
-    if kv_dtype not in (dtype, jnp.float8_e4m3fn):
-        return f"the attention kernel reads {dtype} or float8_e4m3fn pages, not {kv_dtype}"
-    multiple = 32 // kv_dtype.itemsize
-    if any(dim % multiple or dim > 256 for dim in dims):
-        return f"the attention kernel needs {kv_dtype} head sizes in multiples of {multiple} up to 256, not {dims}"
+    for stored, dim in zip((key_dtype, value_dtype), dims, strict=True):
+        if stored not in (dtype, jnp.float8_e4m3fn):
+            return f"the attention kernel reads {dtype} or float8_e4m3fn pages, not {stored}"
+        multiple = 32 // stored.itemsize
+        if dim % multiple or dim > 256:
+            return f"the attention kernel needs {stored} head sizes in multiples of {multiple} up to 256, not {dims}"
+    if key_dtype != dtype and value_dtype == dtype:
+        return "the attention kernel reads FP8 keys only beside FP8 values"
     if group > MMA_ROWS:
         return f"the attention kernel takes at most {MMA_ROWS} query heads per KV head, not {group}"
     if page % 8:

@@ -81,7 +81,7 @@ def attend(
     dtype, group, consumers = queries.dtype, heads // kv_heads, tiling.warpgroups
     tokens_per_warpgroup = MMA_ROWS // group
     piece = math.gcd(page, MMA_ROWS)  # Keys per copy.
-    widen = keys.dtype != dtype
+    narrow = [name for name, cache in (("keys", keys), ("values", values)) if cache.dtype != dtype]
     tiles, used = (rows, None) if decode else cut_into_tiles(rows, tokens, consumers * tokens_per_warpgroup)
     items_per_tile = kv_heads * tiling.splits
     blocks = min(len(tiles) * items_per_tile, hopper.MULTIPROCESSORS * tiling.blocks_per_multiprocessor)
@@ -127,7 +127,7 @@ def attend(
             """Wait until a step's keys and values are fit for the tensor cores."""
             slot, live = stages.take(done + step), item.length - item.first_key - step * tiling.keys
 
-            @pl.when(True if widen else (live < tiling.keys) & (lax.rem(live, piece) != 0))
+            @pl.when(True if narrow else (live < tiling.keys) & (lax.rem(live, piece) != 0))
             def _() -> None:
                 pl.when(warpgroup == 0)(lambda: prepare(slot, live))
                 if consumers > 1:
@@ -136,12 +136,13 @@ def attend(
             return slot
 
         def prepare(slot: jax.Array, live: jax.Array) -> None:
-            if widen:
+            for name in narrow:
                 for start in range(0, tiling.keys, MMA_ROWS):
                     span = (slot, pl.ds(start, MMA_ROWS))
-                    _convert(smem["keys"].at[span], smem["wide_keys"].at[span], None)
-                    _convert(smem["values"].at[span], smem["wide_values"].at[span], live - start)
-            else:
+                    _convert(
+                        smem[name].at[span], smem[f"wide_{name}"].at[span], live - start if name == "values" else None
+                    )
+            if not narrow:
                 block, within = divide(live, MMA_ROWS)
                 last = smem["values"].at[slot, pl.ds(block * MMA_ROWS, MMA_ROWS)]
                 _convert(last, last, within)
@@ -162,7 +163,7 @@ def attend(
             own_queries[...] = load_rows(gmem["queries"], jnp.maximum(row, 0), backend)
             plgpu.commit_smem()
             earliest = item.length - item.count + skipped
-            key_slots, value_slots = (smem[f"wide_{name}" if widen else name] for name in ("keys", "values"))
+            key_slots, value_slots = (smem[f"wide_{name}" if name in narrow else name] for name in ("keys", "values"))
 
             def step(index: jax.Array, state: _Softmax) -> _Softmax:
                 slot, first_key = take(item, index, done), item.first_key + index * tiling.keys
@@ -207,10 +208,11 @@ def attend(
             hopper.for_own_items(items, blocks, compute_item, jnp.int32(0))
 
     smem = {"queries": hopper.swizzled((consumers, MMA_ROWS, key_dim), dtype)}
-    for name, dim in (("keys", key_dim), ("values", value_dim)):
-        smem[name] = hopper.swizzled((tiling.stages, tiling.keys, dim), keys.dtype)
-        if widen:
-            smem[f"wide_{name}"] = hopper.swizzled((tiling.stages, tiling.keys, dim), dtype)
+    for name, cache in (("keys", keys), ("values", values)):
+        shape = tiling.stages, tiling.keys, cache.shape[3]
+        smem[name] = hopper.swizzled(shape, cache.dtype)
+        if name in narrow:
+            smem[f"wide_{name}"] = hopper.swizzled(shape, dtype)
     if tiling.splits == 1:
         out_type = [jax.ShapeDtypeStruct((tokens * heads, value_dim), dtype)]
     else:

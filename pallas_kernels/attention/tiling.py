@@ -19,7 +19,8 @@ def choose_tiling(
     best = tuned("decode_attention" if decode else "prefill_attention", items=rows * kv_heads, **problem)
     warpgroups, blocks, step = best.get("warpgroups", 1), best.get("blocks", 1), best["keys"]
 
-    bytes_per_key = (key_dim + value_dim) * (2 if keys.dtype == queries.dtype else 3)  # FP8 is also held widened.
+    # FP8 is also held widened.
+    bytes_per_key = sum(cache.shape[3] * (2 if cache.dtype == queries.dtype else 3) for cache in (keys, values))
     room = SHARED_MEMORY // blocks - warpgroups * MMA_ROWS * key_dim * 2 - 4096
     stages = min(_MOST_STAGES, room // (step * bytes_per_key))
 

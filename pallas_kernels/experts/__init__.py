@@ -48,11 +48,21 @@ def route(
     return sort_into_tiles(own.among(choices) if own else choices, shares, own.count if own else experts, width)
 
 
-@functools.partial(jax.jit, static_argnames=("activation", "backend"))
+@functools.partial(jax.jit, static_argnames=("activation", "dtype", "backend"))
 def routed_experts(
-    inputs: jax.Array, routes: Routes, up: Matrices, down: Matrices, *, activation: Activation, backend: Backend
+    inputs: jax.Array,
+    routes: Routes,
+    up: Matrices,
+    down: Matrices,
+    *,
+    activation: Activation,
+    dtype: jnp.dtype | None = None,
+    backend: Backend,
 ) -> Terms:
-    """Each of `[tokens, hidden]` through each of its experts. If gated, `up` has the gate's rows interleaved."""
+    """Each of `[tokens, hidden]` through each of its experts. If gated, `up` has the gate's rows interleaved.
+
+    The terms are in `dtype`, which defaults to that of the inputs.
+    """
     (tokens, hidden), top_k = inputs.shape, len(routes.shares)
     inputs = jnp.pad(inputs, ((0, 0), (0, up.sizes[1] - hidden)))
     inputs = inputs[None] if routes.sources is None else inputs.at[routes.sources].get(mode="promise_in_bounds")
@@ -61,5 +71,7 @@ def routed_experts(
         inputs, up, routes.tiles, None, rows=tiled[0] * tiled[1], activation=activation, backend=backend
     )
     inner = inner.reshape(*tiled, -1)
-    outer = grouped_matmul(inner, down, routes.tiles, routes.targets, rows=top_k * tokens, split=True, backend=backend)
+    outer = grouped_matmul(
+        inner, down, routes.tiles, routes.targets, rows=top_k * tokens, dtype=dtype, split=True, backend=backend
+    )
     return Terms(outer.reshape(-1, tokens, outer.shape[-1])[..., :hidden], routes.shares)

@@ -38,16 +38,16 @@ class OwnExperts:
 
 def sort_into_tiles(choices: jax.Array, shares: jax.Array, experts: int, width: int) -> Routes:
     """A counting sort of `[tokens, top_k]` choices, in which each expert starts a new tile. -1 chooses nothing."""
-    flat = choices.T.ravel()
-    most = min(flat.size, (flat.size + experts * (width - 1)) // width)
-    chosen = flat == jnp.arange(experts)[:, None]
+    most = min(choices.size, (choices.size + experts * (width - 1)) // width)
+    chosen = (choices == jnp.arange(experts)[:, None, None]).any(-1)  # A token chooses an expert at most once.
     so_far = _running_count(chosen)
     loads = so_far[:, -1]
     needed = -(-loads // width)
     ends = _running_count(needed)
     starts = (ends - needed) * width
-    places = jnp.where(flat < 0, most * width, jnp.where(chosen, starts[:, None] + so_far - 1, 0).sum(0))
-    targets = jnp.full(most * width, -1).at[places].set(jnp.arange(flat.size), mode="drop").reshape(most, width)
+    places = starts[choices.T] + so_far[choices.T, jnp.arange(len(choices))] - 1
+    places = jnp.where(choices.T < 0, most * width, places).ravel()
+    targets = jnp.full(most * width, -1).at[places].set(jnp.arange(choices.size), mode="drop").reshape(most, width)
     tile = jnp.arange(most)
     groups = jnp.minimum((tile[:, None] >= ends).sum(1), experts - 1)
     tiles = Tiles(groups, jnp.minimum((starts + loads)[groups] - tile * width, width), ends[-1:])

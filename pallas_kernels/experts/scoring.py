@@ -1,9 +1,10 @@
-"""Chooses each token's experts, without a sort."""
+"""Chooses each token's experts, in plain JAX."""
 
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 
 @dataclass(frozen=True)
@@ -36,23 +37,20 @@ def choose(
         merit += selection_bias
     if router.groups:
         merit = _within_best_groups(router.groups, merit)
-    picked = _ranks(merit)[:, None, :] == jnp.arange(router.top_k)[:, None]
-    choices = jnp.where(picked & live[:, None, None], jnp.arange(logits.shape[1]), -1).max(-1)
+    # Ranking all pairs of 128 experts instead makes a Triton kernel that JAX 0.11 takes minutes to compile.
+    _, best = lax.top_k(merit, router.top_k)
+    choices = jnp.where(live[:, None], best, -1)
     if router.renormalize and not router.sigmoid:
-        return choices, jax.nn.softmax(jnp.where(picked, logits[:, None], 0).sum(-1)) * router.scale
-    weights = jnp.where(picked, scores[:, None], 0).sum(-1)
+        return choices, jax.nn.softmax(jnp.take_along_axis(logits, best, axis=1)) * router.scale
+    weights = jnp.take_along_axis(scores, best, axis=1)
     if router.renormalize:
         weights /= weights.sum(-1, keepdims=True) + 1e-20
     return choices, weights * router.scale
 
 
-def _ranks(values: jax.Array) -> jax.Array:
-    """0 for the largest along the last axis. Of equals, the first wins."""
-    index, mine, other = jnp.arange(values.shape[-1]), values[..., :, None], values[..., None, :]
-    return ((other > mine) | ((other == mine) & (index < index[:, None]))).sum(-1)
-
-
 def _within_best_groups(groups: Groups, merit: jax.Array) -> jax.Array:
     grouped = merit.reshape(len(merit), groups.count, -1)
-    group_merit = jnp.where(_ranks(grouped) < groups.score_top, grouped, 0).sum(-1)
-    return jnp.where(_ranks(group_merit)[..., None] < groups.keep, grouped, -jnp.inf).reshape(merit.shape)
+    group_merit = lax.top_k(grouped, groups.score_top)[0].sum(-1)
+    _, best = lax.top_k(group_merit, groups.keep)
+    kept = (best[:, :, None] == jnp.arange(groups.count)).any(1)
+    return jnp.where(kept[..., None], grouped, -jnp.inf).reshape(merit.shape)

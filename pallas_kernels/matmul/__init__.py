@@ -13,7 +13,7 @@ from pallas_kernels.matmul.tiling import choose_tiling
 __all__ = ["Activation", "Matrices", "Tiles", "grouped_matmul"]
 
 
-@functools.partial(jax.jit, static_argnames=("rows", "activation", "split", "backend", "tiling"))
+@functools.partial(jax.jit, static_argnames=("rows", "activation", "dtype", "split", "backend", "tiling"))
 def grouped_matmul(
     inputs: jax.Array,
     matrices: Matrices,
@@ -22,6 +22,7 @@ def grouped_matmul(
     *,
     rows: int,
     activation: Activation | None = None,
+    dtype: jnp.dtype | None = None,
     split: bool = False,
     backend: Backend,
     tiling: hopper.Tiling | None = None,
@@ -33,7 +34,7 @@ def grouped_matmul(
     With `split`, the result may instead come as several terms along the first axis.
     """
     outputs = matrices.sizes[0] // (2 if activation and activation.gated else 1)
-    out = jax.ShapeDtypeStruct((rows, outputs), inputs.dtype)
+    out = jax.ShapeDtypeStruct((rows, outputs), inputs.dtype if dtype is None else dtype)
     if backend is Backend.XLA:
         return reference.multiply(inputs, matrices, tiles, targets, out=out, activation=activation)
     if matrices.packed:

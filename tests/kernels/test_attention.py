@@ -22,6 +22,7 @@ class Case:
     sinks: bool = False
     dtype: str = "bfloat16"
     kv_dtype: str | None = None
+    value_dtype: str | None = None
     tiling: Tiling | None = None
 
 
@@ -39,6 +40,7 @@ CASES = {
         [(1, 75)], kv_heads=2, group=3, page=8, tiling=Tiling(1, 64, 2, 1, 2, fold_heads=True)
     ),
     "decode fp8": Case([(1, 150)], kv_dtype="float8_e4m3fn", window=140),
+    "decode fp8 values": Case([(1, 150)], value_dtype="float8_e4m3fn", window=140),
     "mixed": Case([(1, 70), (30, 30), (0, 0), (27, 200)], sinks=True),
     "chunk past its window": Case([(60, 190)], window=21, sinks=True),
     "chunk 32, ungrouped": Case([(70, 75)], group=1, kv_heads=2, key_dim=32, value_dim=32, dtype="float16"),
@@ -48,6 +50,7 @@ CASES = {
     "chunk split": Case([(1, 70), (11, 200)], sinks=True, tiling=Tiling(2, 64, 2, splits=2)),
     "chunk 80": Case([(9, 9)], key_dim=80, value_dim=80),
     "chunk fp8": Case([(20, 140)], kv_dtype="float8_e4m3fn", sinks=True),
+    "chunk fp8 values": Case([(20, 140)], value_dtype="float8_e4m3fn"),
 }
 
 
@@ -67,6 +70,7 @@ def paged_problem(case):
     """Pages in random order. Whatever no query can see is NaN, and table entries that none follows point to NaN."""
     random = np.random.default_rng(0)
     kv_dtype, heads = jnp.dtype(case.kv_dtype or case.dtype), case.group * case.kv_heads
+    dtypes = kv_dtype, jnp.dtype(case.value_dtype or kv_dtype)
     width = max(length for _, length in case.rows) // case.page + 2
     free = list(1 + random.permutation(width * len(case.rows)))
     caches = [np.full((len(free) + 1, case.page, case.kv_heads, d), np.nan) for d in (case.key_dim, case.value_dim)]
@@ -77,7 +81,10 @@ def paged_problem(case):
         if not count:
             continue
         q = random.normal(0, 2, (count, heads, case.key_dim)).astype(jnp.dtype(case.dtype)).astype(float)
-        k, v = (random.normal(size=(length, *cache.shape[2:])).astype(kv_dtype).astype(float) for cache in caches)
+        k, v = (
+            random.normal(size=(length, *cache.shape[2:])).astype(dtype).astype(float)
+            for cache, dtype in zip(caches, dtypes, strict=True)
+        )
         for entry in range(max(0, length - count + 1 - (case.window or length)) // case.page, -(-length // case.page)):
             tables[table, entry] = page = free.pop()
             for cache, fresh in zip(caches, (k, v), strict=True):
@@ -86,7 +93,7 @@ def paged_problem(case):
         queries.append(q)
         expected.append(dense_attention(q, k, v, sinks, case))
     queries = jnp.asarray(np.concatenate(queries), case.dtype)
-    operands = (queries, *(jnp.asarray(c, kv_dtype) for c in caches), tables, np.array(rows, np.int32), sinks)
+    operands = (queries, *map(jnp.asarray, caches, dtypes), tables, np.array(rows, np.int32), sinks)
     return operands, np.concatenate(expected)
 
 
@@ -112,6 +119,7 @@ def test_agrees_with_dense_attention_and_with_its_twin(name, backend):
         Case([(1, 40 * row + 1) for row in range(70)], kv_heads=8, sinks=True),
         Case([(1, 700 * row + 3) for row in range(8)], kv_heads=8, sinks=True),
         Case([(1, 40 * row + 1) for row in range(20)], kv_heads=8, kv_dtype="float8_e4m3fn"),
+        Case([(1, 40 * row + 1) for row in range(20)], kv_heads=8, value_dtype="float8_e4m3fn"),
         Case([(1, 900), (700, 1500), (333, 333)], kv_heads=8, sinks=True, window=128),
         Case([(1, 900), (700, 1500), (333, 333)], kv_heads=8, group=4, key_dim=128, value_dim=128),
     ],
@@ -134,6 +142,6 @@ def test_a_sink_counts_once(splits, backend):
     [({"dtype": "float32"}, "float32"), ({"dims": (72, 72)}, "72"), ({"group": 71}, "71"), ({"page": 4}, "page_size")],
 )
 def test_an_obstacle_is_named(change, word):
-    fine = {"dtype": "bfloat16", "kv_dtype": "bfloat16", "group": 8, "dims": (64, 64), "page": 16}
+    fine = {"dtype": "bfloat16", "kv_dtypes": ("bfloat16", "bfloat16"), "group": 8, "dims": (64, 64), "page": 16}
     assert obstacle(**fine) is None
     assert word in obstacle(**fine | change)

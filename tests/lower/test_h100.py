@@ -7,6 +7,9 @@ import pytest
 
 import compiler
 from compiler.devices import bytes_per_device
+from compiler.runtime.capacity import sampler_bytes
+from compiler.runtime.programs import GPU_COMPILER_OPTIONS
+from compiler.tools.targets import TARGETS
 from tests.h100 import compile_for_h100, needs_cuda_compiler
 from tests.hlo import cache_copies, kernel_calls
 
@@ -31,3 +34,16 @@ def test_the_step_holds_the_kernels_and_updates_the_cache_in_place(rows, attenti
     assert cache_copies(text, program) == []
     assert "%dynamic_slice_fusion" not in text, "a kernel would get a view that may be misaligned"
     assert bytes_per_device(program.abstract_weights) + memory.temp_size_in_bytes < 14.2e9
+
+
+@pytest.mark.slow
+def test_the_longest_prefill_of_gpt_oss_120b_compiles_with_default_options():
+    program = compiler.explain("gpt-oss-120b", "h100")._program
+    arguments = program.abstract_weights, program.abstract_kv, program.batch([[1] * 4096])
+    compiled = compile_for_h100(program.step, *arguments, donate=1, **GPU_COMPILER_OPTIONS)
+    text, memory = compiled.as_text(), compiled.memory_analysis()
+
+    assert re.findall(r"%\S*remat\S* =", text) == []
+    assert "[4096,128,128]" not in text, "a kernel over all pairs of experts takes JAX 0.11 minutes to compile"
+    needed = memory.argument_size_in_bytes + memory.temp_size_in_bytes + sampler_bytes(program)
+    assert needed < TARGETS["h100"].memory_stats()["bytes_limit"]

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 import pytest
 
 import compiler
@@ -15,7 +16,8 @@ from compiler.weights.load import load_weights
 from compiler.weights.sources import resolve
 from pallas_kernels.hopper import Backend
 from tests.hlo import cache_copies
-from tests.reference import answers, distance, tiny
+from tests.reference import answers, distance, families, tiny
+from tests.reference.agreement import SMALL, TOLERANCE
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +45,54 @@ def test_rows_may_join_a_batch_later(model):
     assert distance(logits[:2], record["logits"][[31, 49]]) < 2e-4
     with pytest.raises(compiler.RequestError, match="row 0 of 3 needs 10 pages, but has 9"):
         program.batch([[], [], [1]], [40, 0, 0])
+
+
+@pytest.mark.parametrize(
+    ("batches", "resumed"),
+    [
+        ([([[1] * 100], None), ([[], [1]], None)], ([[1]], [100])),
+        ([([[1] * 100], None), ([[], [1]], [0, 0])], ([[1]], [100])),
+        ([([[1], [1]], None), ([[1] * 100], [1])], ([[], [1]], [0, 1])),
+    ],
+    ids=["empty", "empty from 0", "left out"],
+)
+def test_a_row_whose_pages_were_taken_while_it_sat_out_cannot_go_on(tiny_gpt_oss, batches, resumed):
+    program = compiler.lower(tiny_gpt_oss, kv_pages=37, page_size=4)
+    for batch in batches:
+        program.batch(*batch)
+    with pytest.raises(compiler.RequestError, match=r"row \d cannot go on: row \d overwrote its pages"):
+        program.batch(*resumed)
+    program.batch([[1], [1]])
+    assert program.batch([[1], [1]], [1, 1]).bucket.decode
+
+
+def test_yarn_lengthens_the_context(tmp_path):
+    """The config keeps the context from before YaRN, as Qwen's model cards have it."""
+    config = families.config_of("qwen3") | {"max_position_embeddings": 20}
+    folder, record = families.seeded(config, families.shapes_of("qwen3")).write(tmp_path), families.record_of("qwen3")
+    model = compiler.compile(folder, **SMALL, context=16 * 16)
+    np.testing.assert_allclose(model.logits(record["tokens"]), record["logits"], rtol=0, atol=TOLERANCE)
+    assert compiler.lower(folder).options.context == 20
+    with pytest.raises(compiler.CapabilityError, match="context=257 exceeds the spec's 256"):
+        compiler.lower(folder, context=257)
+
+
+def test_array_scalars_are_numbers(model):
+    options = compiler.lower("gemma-3-1b", context=jnp.int32(64), kv_pages=np.array(4), prefix_cache=np.False_).options
+    assert (options.context, options.kv_pages, options.prefix_cache) == (64, 4, False)
+    assert model.program.batch([[1]], jnp.array([3])).rows[2] == 3
+
+
+def test_logits_and_the_samplers_state_count_as_memory():
+    with pytest.raises(compiler.CapabilityError, match=r"[\d.]{6,} GB for logits and sampling"):
+        compiler.compile("gemma-3-1b", "random", kv_pages=8, context=16, max_sequences=10**6)
+
+
+def test_memory_that_other_programs_hold_is_not_free(tiny_gpt_oss, monkeypatch):
+    memory = psutil.virtual_memory()
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory._replace(available=10**6))
+    with jax.default_device(jax.devices("cpu")[0]), pytest.raises(compiler.CapabilityError, match="other programs"):
+        compiler.compile(tiny_gpt_oss, kv_pages=8)
 
 
 def test_more_memory_than_there_is_is_refused():
@@ -118,6 +168,10 @@ def test_lower_stays_a_function_beside_its_package():
         {"step_tokens": 1.5},
         {"max_sequences": True},
         {"kernels": "triton"},
+        {"kernels": np.arange(3)},
+        {"dtype": np.arange(3)},
+        {"value_dtype": "int4"},
+        {"mesh": np.arange(3)},
         {"mesh": {"data": 2}},
         {"mesh": {"tensor": 0}},
         {"mesh": 4},
@@ -147,6 +201,8 @@ def test_a_spec_alone_has_no_weights():
         ([[]], None, "empty"),
         (None, None, "list of rows"),
         ([[1]], 3, "starts"),
+        ([[1]], np.array(3), "starts"),
+        (np.array(3), None, "list of rows"),
         ([[384]], None, "0 to 383"),
         ([[1]], [-1], "starts"),
         ([[1] * 200], None, "raise kv_pages"),

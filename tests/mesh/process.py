@@ -11,7 +11,7 @@ import pytest
 
 import compiler
 from compiler.environment import join_processes
-from compiler.weights.reader import Reader
+from compiler.weights.transforms import Extraction
 from tests.reference.agreement import SMALL
 from tests.runtime.checks import greedy
 
@@ -35,8 +35,8 @@ def work(folder, mesh, pause):
 
 if __name__ == "__main__":
     join_processes()
-    own, report, read, parts = jax.process_index(), [], Reader.read, []
-    Reader.read = lambda *arguments: parts.append(read(*arguments)) or parts[-1]
+    own, report, read, parts = jax.process_index(), [], Extraction.read, []
+    Extraction.read = lambda *arguments: parts.append(read(*arguments)) or parts[-1]
     for folder, mesh in json.loads(sys.argv[1]):
         model, results = work(folder, mesh, pause=own / 5)
         try:

@@ -97,6 +97,17 @@ def test_random_weights_and_the_callers_own_step_do_not_depend_on_the_mesh(odd_s
     assert all(array.is_deleted() for array in jax.tree.leaves(kv))
 
 
+@pytest.mark.parametrize("branch", ["attention, experts", "mlp, experts, {like: experts, as: more}"])
+def test_experts_straight_after_a_sharded_op(odd_sizes, branch):
+    spec = ODD_SIZES.replace("sum: [attention, mlp, experts]", branch)
+    odd_sizes.write_text(spec.replace("[{op: embedding}]", "[{op: embedding}, experts]"))
+    one, several = (
+        compiler.compile(odd_sizes, "random", **SMALL, mesh=mesh).logits([49, 0, 17, 33])
+        for mesh in (None, {"tensor": 3, "expert": 2})
+    )
+    np.testing.assert_allclose(several, one, atol=1e-5)
+
+
 @pytest.mark.optimised
 def test_branches_share_an_exchange_and_the_cache_stays_in_place(odd_sizes):
     program = compiler.lower(odd_sizes, kv_pages=1009, mesh={"tensor": 3})

@@ -1,4 +1,4 @@
-"""A spec's forward pass in float64 NumPy, with no graph, pages, cache or batching. It covers what gpt-oss uses."""
+"""A spec's forward pass in float64 NumPy, with no graph, pages, cache or batching. It covers gpt-oss, and SwiGLU."""
 
 import functools
 
@@ -49,6 +49,9 @@ class Unpaged:
                 return self._attention(path, op, x)
             case ops.Moe():
                 return self._experts(path, op, x)
+            case ops.Mlp():
+                gate = self._linear(f"{path}.gate", x)
+                return self._linear(f"{path}.down", gate / (1 + np.exp(-gate)) * self._linear(f"{path}.up", x))
             case ops.LmHead():
                 return x @ self.parameter(f"{path}.weight").T
 

@@ -1,4 +1,5 @@
 import functools
+import itertools
 
 import pytest
 
@@ -49,6 +50,20 @@ def windowed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("windowed")
     tiny.gpt_oss(hidden=64, width=64, heads=2, kv_heads=1, layers=3, experts=4, dense=True).write(folder)
     (folder / "spec.yaml").write_text(SPEC)
+    return folder / "spec.yaml", folder
+
+
+@pytest.fixture(scope="session")
+def dense(tmp_path_factory):
+    """The same with an MLP in place of the experts, and wide enough for every kernel."""
+    folder = tmp_path_factory.mktemp("dense")
+    checkpoint = tiny.gpt_oss(hidden=128, width=64, heads=2, kv_heads=1, layers=3, experts=1)
+    tensors = {name: tensor for shard in checkpoint.shards for name, tensor in shard.items() if ".mlp." not in name}
+    for layer, part in itertools.product(range(3), ("gate", "up", "down")):
+        tensors |= tiny.linear(f"model.layers.{layer}.mlp.{part}_proj", 128, 128)
+    tiny.Checkpoint(checkpoint.config, [tensors]).write(folder)
+    spec = SPEC.replace("hidden: 64", "hidden: 128").replace("experts_norm, experts", "experts_norm, mlp")
+    (folder / "spec.yaml").write_text(spec.replace("ops:", "ops:\n  mlp: {op: mlp, width: 128, bias: true}"))
     return folder / "spec.yaml", folder
 
 

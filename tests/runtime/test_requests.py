@@ -2,6 +2,7 @@
 
 import _thread
 import gc
+import signal
 import subprocess
 import sys
 
@@ -77,6 +78,13 @@ def test_prompts_come_in_many_shapes(model):
     assert model.generate([]) == []
 
 
+@pytest.mark.parametrize("prompts", [np.array(5), jnp.array(5), 5, [{"a": "x" * 10**6}], [[10**5000]]], ids=range(5))
+def test_what_is_no_list_of_prompts_is_quoted_in_a_line(model, prompts):
+    with pytest.raises(RequestError) as raised:
+        model.generate(prompts)
+    assert len(str(raised.value)) < 250
+
+
 def test_a_reply_ends_with_the_context(model):
     results = model.generate([random_tokens(1, 155), random_tokens(2, 160)], greedy(50))
     assert [(len(done.tokens), done.finish_reason) for done in results] == [(5, "length"), (0, "length")]
@@ -141,8 +149,12 @@ def interfere(model, monkeypatch, trouble):
 
 def test_ctrl_c_loses_nothing(model, unpaged, monkeypatch):
     interfere(model, monkeypatch, _thread.interrupt_main)
-    with pytest.raises(KeyboardInterrupt):
-        model.generate([random_tokens(seed, 10) for seed in range(200)], greedy(140))
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # Under `nohup` or `&` it is ignored.
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            model.generate([random_tokens(seed, 10) for seed in range(200)], greedy(140))
+    finally:
+        signal.signal(signal.SIGINT, inherited)
     assert_still_works(model, unpaged)
 
 

@@ -72,7 +72,13 @@ class Device:
 def make_scheduler(windows, *, step_tokens, checkpoints=True, burst=1, **sizes):
     caches, counters = [Cache(1, 1, 1, window) for window in windows], Counter()
     plan = plan_cache(
-        caches, itemsize=1, budget=Budget(1), context=90, step_tokens=step_tokens, checkpoints=checkpoints, **sizes
+        caches,
+        itemsizes=(1, 1),
+        budget=Budget(1),
+        context=90,
+        step_tokens=step_tokens,
+        checkpoints=checkpoints,
+        **sizes,
     )
     memory = Memory(plan, counters, prefix_cache=checkpoints)
     return Scheduler(memory, counters, step_tokens=step_tokens, scoring_tokens=1, burst=burst), plan, counters

@@ -78,6 +78,28 @@ def test_random_traffic_on_the_pallas_kernels(windowed, unpaged, kv_dtype):
     assert (median_error("pallas") < 2 * median_error("xla")).all()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("cache", [{}, {"value_dtype": "float8_e4m3fn"}, {"kv_dtype": "float8_e4m3fn"}], ids=str)
+def test_the_worst_reply_of_a_dense_model_on_the_pallas_kernels(dense, cache):
+    """No router amplifies rounding here, so every reply can be held to a bound."""
+    unpaged = Unpaged(*dense)
+
+    def worst_error(kernels):
+        sizes = {"page_size": 8, "kv_pages": 16, "step_tokens": 40, "max_sequences": 5}
+        model = compiler.compile(*dense, kernels=kernels, **cache, **sizes)
+        results = send_traffic(model, random.Random(0), 128)
+        assert model.stats()["preemptions"] and model.stats()["checkpoint_restores"] and model.stats()["replays"]
+        assert_idle(model)
+        return max(logprob_error(unpaged, prompt, done) for prompt, _, done in results)
+
+    assert worst_error("pallas") < 2 * worst_error("xla")
+
+
+def test_the_dense_model_agrees_with_its_reference(dense):
+    model, tokens = compiler.compile(*dense, dtype="float32", kernels="xla", kv_pages=8), random_tokens(0, 40)
+    assert distance(model.logits(tokens), Unpaged(*dense).logits(tokens)) < 2e-5
+
+
 def test_a_preempted_request_resumes_with_the_same_output(compiled, windowed, monkeypatch):
     prompts = [random_tokens(seed, 9) for seed in range(4)]
     settings = [Sampling(max_tokens=30, seed=seed, repetition_penalty=1.5) for seed in range(4)]
@@ -114,6 +136,7 @@ def test_each_step_is_launched_before_the_last_is_read(model, monkeypatch):
     assert order == ["launch", "launch", "read", "launch", "read", "read"]
 
 
+@pytest.mark.filterwarnings("ignore:FP8 keys")
 def test_fp8_halves_the_pool_and_stays_close(windowed, unpaged):
     half, quarter = (
         compiler.compile(*windowed, dtype="float32", kernels="xla", kv_pages=64, kv_dtype=name)

@@ -37,7 +37,7 @@ def assert_refused(call, message=""):
         ("theta: 500", "theta: 1e308", "`theta` must be of size at most"),
         ("theta: 500", "theta: 1e999", "`theta` must be a finite number"),
         ("theta: 500", "linear: {factor: 1e-37}", "a factor of 1e-37 makes the angles overflow"),
-        ("1e-6", "1e-50", "`eps` must be at least 1.2e-38"),
+        ("window: 10", "scale: 1e-50", "`scale` must be at least 1.2e-38"),
         ("window: 10", "soft_cap: 1e39", "`soft_cap` must be of size at most"),
         ("window: 10", "value_scale: -1e39", "`value_scale` must be of size at most"),
         ("hidden: 64", "hidden: 1e308", "`hidden` must be less than"),
@@ -99,7 +99,8 @@ def test_in_a_path(source):
 
 @pytest.mark.parametrize("name", asdict(compiler.Sampling()))
 def test_in_sampling(name):
-    for value in (10**400, -(10**5000), math.nan, np.ones(2), [0] * 100_000, jax.random.key(0)):
+    huge = {"seed": [], "max_tokens": [-(10**5000)], "top_k": [-(10**5000)]}.get(name, [10**400, -(10**5000)])
+    for value in (*huge, math.nan, np.ones(2), [0] * 100_000, jax.random.key(0)):
         assert_refused(lambda value=value: compiler.Sampling(**{name: value}), f"{name} must be")
 
 

@@ -23,7 +23,7 @@ class OneTensor:
         return mxfp4.unpack(load_weights({"w": weight}, self, jnp.dtype("float32"), Devices.find(None))["w"][0])
 
 
-def test_every_scale_code_decodes_exactly_or_is_refused():
+def test_every_scale_code_decodes_exactly_or_nearly_or_is_refused():
     accepted = []
     for code in range(256):
         try:
@@ -31,10 +31,11 @@ def test_every_scale_code_decodes_exactly_or_is_refused():
         except compiler.CheckpointError as error:
             assert f"layers.3.experts.down.weight has the MXFP4 scale code {code}" in str(error)
         else:
-            np.testing.assert_array_equal(matrix[:40, :96], decode_mxfp4(*OneTensor(0x71, code).tensor)[0])
+            expected = decode_mxfp4(*OneTensor(0x71, code).tensor)[0]
+            np.testing.assert_allclose(matrix[:40, :96], expected, rtol=0, atol=2.0**-90 if code < 34 else 0)
             assert not matrix[40:].any() and not matrix[:, 96:].any()
             accepted.append(code)
-    assert accepted == list(range(34, 161))
+    assert accepted == list(range(161))
 
 
 def test_a_block_of_zeros_may_have_any_scale_but_nan():

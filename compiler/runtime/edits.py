@@ -1,0 +1,36 @@
+"""Notices and checks what a caller has done to `model.weights`."""
+
+from collections.abc import MutableMapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from compiler.errors import CheckpointError
+from compiler.lower.program import Program, Weights
+from compiler.quoting import quote
+
+
+def edited_weights(given: Any, in_use: Weights, program: Program) -> Weights | None:
+    """The given weights on their devices, or None if they are the ones in use."""
+    if not isinstance(given, MutableMapping):
+        raise CheckpointError(f"model.weights must be a dict of arrays, not {quote(given)}")
+    if differing := given.keys() ^ in_use.keys():
+        name = min(differing, key=str)
+        raise CheckpointError(f"model.weights {'lacks' if name in in_use else 'has the unknown name'} {quote(name)}")
+    edited = {name: _placed(name, array, program) for name, array in given.items() if array is not in_use[name]}
+    return in_use | edited if edited else None
+
+
+def _placed(name: str, given: Any, program: Program) -> jax.Array:
+    wanted = program.abstract_weights[name]
+    if not isinstance(given, np.ndarray | jax.Array):
+        raise CheckpointError(f"model.weights[{quote(name)}] must be an array, not {quote(given)}")
+    if (given.shape, jax.dtypes.canonicalize_dtype(given.dtype)) != (wanted.shape, wanted.dtype):
+        raise CheckpointError(
+            f"model.weights[{quote(name)}] is {given.dtype}{list(given.shape)}, "
+            f"but the program needs {wanted.dtype}{list(wanted.shape)}"
+        )
+    # A CPU device would share a NumPy array's memory, and later edits of that would go unnoticed.
+    array = given.copy() if isinstance(given, np.ndarray) else given
+    return jax.device_put(array, wanted.sharding or program._devices.first)
