@@ -10,9 +10,9 @@ from collections import Counter
 import numpy as np
 
 import compiler
-from compiler.runtime.memory import Memory
-from compiler.runtime.scheduler import Scheduler
-from compiler.runtime.sequence import Sequence
+from compiler.engine.cache_manager import Memory
+from compiler.engine.scheduler import Scheduler
+from compiler.engine.sequence import Sequence
 
 
 def microseconds_per_step(rows: int, waiting: int) -> float:

@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.shapes import DIM, EXPERTS, HEADS, HIDDEN, KV_HEADS, PAGE, TOP_K, Attention, Experts, Timer, best_of
 from pallas_kernels.attention import Scores, paged_attention
-from pallas_kernels.experts import Router, route, routed_experts
+from pallas_kernels.experts import Router, route, route_unsupported_reason, routed_experts
 from pallas_kernels.hopper import Backend
 from pallas_kernels.matmul import Activation, Matrices, mxfp4
 
@@ -31,10 +31,14 @@ def attention(case: Attention) -> Timer:
 
 def experts(case: Experts) -> Timer:
     padded, activation = -(-case.tokens // 8) * 8, Activation("silu", True, alpha=1.702, clamp=7.0, up_offset=1.0)
+    router = Router(TOP_K)
+    routing = Backend.XLA if route_unsupported_reason(router, padded, EXPERTS) else Backend.HOPPER
 
     def chain(inputs: jax.Array, layers: list[tuple[Matrices, Matrices]], logits: list, live: jax.Array) -> jax.Array:
         for index, own in enumerate(logits):
-            routes = route(own, None, live, router=Router(TOP_K), used=case.tokens, backend=Backend.HOPPER)
+            routes = route(
+                own, None, live, router=router, used=case.tokens, backend=routing, matmul_backend=Backend.HOPPER
+            )
             terms = routed_experts(
                 inputs, routes, *layers[index % case.copies], activation=activation, backend=Backend.HOPPER
             )

@@ -10,8 +10,8 @@ from compiler.quoting import quote
 
 if TYPE_CHECKING:
     from compiler.api import Model, compile, explain, lower
+    from compiler.frontend.request import Completion, Piece, Sampling
     from compiler.lower.program import Program
-    from compiler.runtime.request import Completion, Piece, Sampling
     from compiler.tools.profile.tables import compare
 
 __version__ = "0.1.0"
@@ -41,9 +41,9 @@ _HOMES = {
     "lower": "api",
     "Program": "lower.program",
     "Model": "api",
-    "Completion": "runtime.request",
-    "Piece": "runtime.request",
-    "Sampling": "runtime.request",
+    "Completion": "frontend.request",
+    "Piece": "frontend.request",
+    "Sampling": "frontend.request",
 }
 
 

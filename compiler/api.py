@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Unpack
 
 from compiler.devices import Devices, default_device
+from compiler.engine.capacity import check_memory
 from compiler.environment import enable_compile_cache
 from compiler.errors import CapabilityError, CheckpointError, warn
+from compiler.frontend import model
+from compiler.frontend.tokenizer import Vocabulary, load_vocabulary
 from compiler.lower.options import Requested, resolve_options
 from compiler.lower.program import Program
 from compiler.quoting import visible
-from compiler.runtime import model
-from compiler.runtime.capacity import check_memory
-from compiler.runtime.vocabulary import Vocabulary, load_vocabulary
 from compiler.spec import Spec
 from compiler.tools.explain import Explanation
 from compiler.tools.profile.capture import Profile

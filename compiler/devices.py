@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 from compiler import cuda
 from compiler.environment import default_memory_fraction
 from compiler.errors import CapabilityError
-from compiler.graph.mesh import AXES, Axis, MeshShape
+from compiler.ir.mesh import AXES, Axis, MeshShape
 from compiler.lifecycle import note_jax_started, refuse_fork
 
 EVERYWHERE: Any = PartitionSpec()  # Trees of these stand in for trees of arrays.

@@ -10,7 +10,7 @@ import pytest
 from hatchling.builders.wheel import WheelBuilder
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["spec", "graph", "kv", "weights", "lower", "runtime", "tools", "api", "cli"]
+LAYERS = ["ir", "spec", "graph", "state", "weights", "lower", "frontend", "tools", "api", "cli"]
 
 
 def imported_by(path):
@@ -36,7 +36,7 @@ def test_kernels_know_nothing_of_the_compiler():
 
 
 def test_scheduling_needs_no_jax():
-    code = "import sys, compiler.runtime.scheduler; sys.exit('jax' in sys.modules)"
+    code = "import sys, compiler.engine.scheduler; sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=False).returncode == 0
 
 

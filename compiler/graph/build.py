@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from compiler.graph import ir
-from compiler.graph.ir import BLOCK_INPUT, Block, Graph, Node, Precision, Source, Weight
-from compiler.graph.mesh import MeshShape
+from compiler.graph.ir import BLOCK_INPUT, Block, Graph, Node, Precision
 from compiler.graph.rewrite import consumers
+from compiler.ir.mesh import MeshShape
+from compiler.ir.weights import Parameter, Weight
 from compiler.spec import ops, tree
-from compiler.spec.parameters import parameter_shapes
+from compiler.spec.parameters import parameters
 from pallas_kernels.attention import Scores
 from pallas_kernels.experts import Groups, Router
 from pallas_kernels.matmul import Activation
@@ -17,7 +18,7 @@ from pallas_kernels.norm import Norm
 
 def build_graph(spec: tree.Spec, formats: Mapping[str, ops.Format], mesh: MeshShape) -> Graph:
     """`formats` overrides, by spec path, how experts are stored."""
-    shapes = parameter_shapes(spec)
+    shapes = parameters(spec)
     layers = ((f"layers.{index}", layer) for index, layer in enumerate(spec.layers))
     blocks = []
     for path, steps in (("input", spec.input), *layers, ("output", spec.output)):
@@ -31,7 +32,7 @@ class _BlockBuilder:
     """Each method adds nodes, and returns the name of the one that holds its result."""
 
     def __init__(
-        self, spec: tree.Spec, shapes: Mapping[str, tuple[int, ...]], formats: Mapping[str, ops.Format], path: str
+        self, spec: tree.Spec, shapes: Mapping[str, Parameter], formats: Mapping[str, ops.Format], path: str
     ) -> None:
         self.spec, self.shapes, self.formats, self.path = spec, shapes, formats, path
         self.nodes: dict[str, Node] = {}
@@ -72,7 +73,7 @@ class _BlockBuilder:
                 weights = self.weights(name)
                 if op.tied:
                     table = next(use.path for use in self.spec.uses() if isinstance(use.op, ops.Embedding))
-                    weights["weight"] = Weight((Source(f"/{table}.weight", (self.spec.vocab, hidden)),))
+                    weights["weight"] = Weight((replace(self.shapes[f"{table}.weight"], path=f"/{table}.weight"),))
                 return self.node(name, ir.Linear(), [x], self.spec.vocab, "float32", weights)
 
     def attention(self, name: str, op: ops.Attention, x: str) -> str:
@@ -105,8 +106,8 @@ class _BlockBuilder:
                 sources = tuple(self.weights(f"{name}/{part}")[role].sources[0] for part in parts)
                 weights[f"{stage}_{role}"] = Weight(
                     sources,
-                    storage="float32" if role == "bias" else "mxfp4" if packed else "model",
-                    experts=True,
+                    dtype="float32" if role == "bias" else "model",
+                    format="mxfp4" if packed and role == "weight" else "dense",
                     interleaved=len(parts) == 2,
                 )
         experts = ir.Experts(_activation(op.activation))
@@ -114,7 +115,7 @@ class _BlockBuilder:
 
     def norm(self, name: str, op: ops.Norm, x: str, precision: Precision = "model") -> str:
         weights = self.weights(name)
-        weights["weight"] = Weight(weights["weight"].sources, "float32", op.weight_offset)
+        weights["weight"] = Weight(weights["weight"].sources, "float32", offset=op.weight_offset)
         norm = Norm(weights["weight"].sources[0].shape[0], op.eps, centered=op.op == "layer_norm")
         return self.node(name, ir.Normalize(norm), [x], self.width(x), precision, weights)
 
@@ -137,8 +138,8 @@ class _BlockBuilder:
         found = {}
         for role in roles:
             path = f"{name.replace('/', '.')}.{role}"
-            if shape := self.shapes.get(f"{self.path}.{path}"):
-                found[role] = Weight((Source(path, shape),), "float32" if len(shape) == 1 else "model")
+            if source := self.shapes.get(f"{self.path}.{path}"):
+                found[role] = Weight((replace(source, path=path),), "float32" if len(source.shape) == 1 else "model")
         return found
 
     def node(

@@ -5,7 +5,7 @@ from dataclasses import replace
 from compiler.graph import ir
 from compiler.graph.ir import Block, Node
 from compiler.graph.rewrite import chain_to, producers, splice
-from pallas_kernels import heads
+from pallas_kernels import qk_norm_rope
 
 
 def fuse_rotation_and_store(block: Block) -> Block:
@@ -35,5 +35,5 @@ def _fused_op(cache: ir.Cache, queries: list[Node], keys: list[Node], values: li
         case _:
             return None
     alike = [node.op for node in queries[1:]] == [node.op for node in keys[1:]] and cache.key_dim == cache.value_dim
-    fits = rotate.rope.pairs == "halves" and heads.fits(cache.key_dim, rotate.rope.dims or cache.key_dim)
+    fits = rotate.rope.pairs == "halves" and qk_norm_rope.fits(cache.key_dim, rotate.rope.dims or cache.key_dim)
     return ir.RotateAndStore(cache, rotate, eps) if alike and fits else None

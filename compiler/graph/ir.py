@@ -3,12 +3,13 @@
 Nothing in a block says which layer it is, so equal layers are equal blocks, and are rewritten and traced once.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal
 
-from compiler.graph.mesh import AXES, Axis, Cut, MeshShape
+from compiler.ir.mesh import Axis, MeshShape
+from compiler.ir.weights import Weight
 from compiler.spec.ops import Rope
 from pallas_kernels.attention import Scores
 from pallas_kernels.experts import Router
@@ -20,55 +21,6 @@ BLOCK_INPUT = "x"
 
 type Precision = Literal["model", "wide", "float32"]
 """Values that are "wide" need float32's range but not its digits: bfloat16 will do, and float16 will not."""
-
-
-@dataclass(frozen=True)
-class Source:
-    """A parameter of the spec. Its path is relative to the block, unless it starts with a slash."""
-
-    path: str | None
-    """None stands for zeros, which fill the place of an absent bias."""
-    shape: tuple[int, ...]
-    """Of the part that one device holds."""
-    cuts: tuple[Cut, ...] = ()
-
-    @property
-    def whole_shape(self) -> tuple[int, ...]:
-        wholes = {cut.dimension: cut.whole for cut in self.cuts}
-        return tuple(wholes.get(dimension, size) for dimension, size in enumerate(self.shape))
-
-    def starts(self, position: Mapping[Axis, int]) -> list[int]:
-        """Where the part begins in each dimension, for the device at this position in the mesh."""
-        parts = {cut.dimension: position[cut.axis] // cut.copies for cut in self.cuts}
-        return [parts.get(dimension, 0) * size for dimension, size in enumerate(self.shape)]
-
-
-@dataclass(frozen=True)
-class Weight:
-    """How one array of the program is made from parameters. Several sources are joined along their outputs."""
-
-    sources: tuple[Source, ...]
-    storage: Literal["model", "float32", "mxfp4"] = "model"
-    offset: float = 0.0
-    experts: bool = False
-    """It has a leading axis of experts, and is padded to the matmul kernel's alignment."""
-    interleaved: bool = False
-    """Its two sources alternate as gate and up, instead of following each other."""
-
-    def within(self, block: str) -> "Weight":
-        def absolute(path: str | None) -> str | None:
-            return path and (path[1:] if path.startswith("/") else f"{block}.{path}")
-
-        return replace(self, sources=tuple(replace(source, path=absolute(source.path)) for source in self.sources))
-
-    @property
-    def name(self) -> str:
-        return "+".join(source.path or "0" for source in self.sources)
-
-    @property
-    def axes(self) -> tuple[Axis, ...]:
-        """Those of the mesh along which devices hold different arrays."""
-        return tuple(axis for axis in AXES if any(cut.axis == axis for each in self.sources for cut in each.cuts))
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from compiler.graph import ir
-from compiler.graph.ir import Block, Node, Source, Weight
+from compiler.graph.ir import Block, Node
 from compiler.graph.rewrite import producers, splice
+from compiler.ir.weights import Parameter, Weight
 
 
 def fuse_activations(block: Block) -> Block:
@@ -25,7 +26,7 @@ def merge_projections(block: Block) -> Block:
     siblings: dict[object, list[Node]] = {}
     for node in block:
         if node.op == ir.Linear():
-            storage = dict(node.weights)["weight"].storage
+            storage = dict(node.weights)["weight"].format
             siblings.setdefault((node.owner, node.inputs, node.precision, storage), []).append(node)
     for parts in siblings.values():
         if len(parts) > 1:
@@ -44,7 +45,7 @@ def _joined(linears: list[Node], *, interleaved: bool = False) -> tuple[tuple[st
     joined = {"weight": Weight(tuple(each["weight"].sources[0] for each in weights), interleaved=interleaved)}
     if any("bias" in each for each in weights):
         biases = tuple(
-            each["bias"].sources[0] if "bias" in each else Source(None, (node.width,))
+            each["bias"].sources[0] if "bias" in each else Parameter(None, (node.width,))
             for each, node in zip(weights, linears, strict=True)
         )
         joined["bias"] = Weight(biases, "float32", interleaved=interleaved)

@@ -9,9 +9,10 @@ from dataclasses import replace
 
 from compiler.errors import CapabilityError, warn
 from compiler.graph import ir
-from compiler.graph.ir import Block, Graph, Node, Source
-from compiler.graph.mesh import AXES, Axis, Cut, MeshShape
+from compiler.graph.ir import Block, Graph, Node
 from compiler.graph.rewrite import chain_to, consumers, named, producers, redirect, splice
+from compiler.ir.mesh import AXES, Axis, MeshShape, Shard
+from compiler.ir.weights import Parameter
 from compiler.spec.rules import MXFP4_BLOCK
 from pallas_kernels.matmul.problem import ALIGNMENT
 
@@ -71,7 +72,7 @@ def _shard_experts(block: Block, node: Node, mesh: MeshShape) -> Block:
     down = dict(node.weights)["down_weight"]
     experts, hidden, width = down.sources[0].shape
     if mesh.tensor > 1:
-        grain = MXFP4_BLOCK if down.storage == "mxfp4" else 1
+        grain = MXFP4_BLOCK if down.format == "mxfp4" else 1
         width = grain * -(-width // (grain * mesh.tensor))
         cuts = ("up_weight", 1, width), ("up_bias", 1, width), ("down_weight", 2, width), ("down_bias", 1, hidden)
         for role, dimension, size in cuts:
@@ -132,9 +133,11 @@ def _narrowed(node: Node, width: int, copies: int = 1) -> Node:
 
 
 def _cut(node: Node, role: str, dimension: int, axis: Axis, size: int, copies: int = 1) -> Node:
-    def part(source: Source) -> Source:
+    def part(source: Parameter) -> Parameter:
         shape = *source.shape[:dimension], size, *source.shape[dimension + 1 :]
-        return Source(source.path, shape, (*source.cuts, Cut(dimension, axis, source.shape[dimension], copies)))
+        return replace(
+            source, shape=shape, shards=(*source.shards, Shard(dimension, axis, source.shape[dimension], copies))
+        )
 
     weights = (
         (name, replace(w, sources=tuple(map(part, w.sources))) if name == role else w) for name, w in node.weights
@@ -142,7 +145,7 @@ def _cut(node: Node, role: str, dimension: int, axis: Axis, size: int, copies: i
     return replace(node, weights=tuple(weights))
 
 
-def _matrix(node: Node) -> Source:
+def _matrix(node: Node) -> Parameter:
     return node.weights[0][1].sources[0]
 
 

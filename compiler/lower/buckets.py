@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from compiler.kv.rows import Bucket
+from compiler.state.rows import Bucket
 
 _FEW_ROWS = 8
 _MOST_SCORED_TOKENS = 128  # Their logits can take a megabyte each.

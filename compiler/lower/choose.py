@@ -42,7 +42,7 @@ def _describe_obstacles(graph: Graph) -> str:
 def _choose(node: Node, options: Options, backend: Backend) -> Node:
     match node.op:
         case ir.Attend(cache, heads):
-            obstacle = attention.obstacle(
+            obstacle = attention.unsupported_reason(
                 dtype=options.dtype,
                 kv_dtypes=options.kv_dtypes,
                 group=heads // cache.heads,
@@ -50,13 +50,13 @@ def _choose(node: Node, options: Options, backend: Backend) -> Node:
                 page=options.page_size,
             )
         case ir.Store(cache) | ir.RotateAndStore(cache):
-            obstacle = kv_write.obstacle((cache.key_dim, cache.value_dim))
+            obstacle = kv_write.unsupported_reason((cache.key_dim, cache.value_dim))
         case ir.Route() | ir.Experts():
-            obstacle = experts.obstacle(options.dtype)
+            obstacle = experts.unsupported_reason(options.dtype)
         case ir.AddNormalize():
-            obstacle = norm.obstacle(node.op.norm)
+            obstacle = norm.unsupported_reason(node.op.norm)
         case ir.Linear():
-            obstacle = linear.obstacle(abstract_weight(dict(node.weights)["weight"], options.dtype))
+            obstacle = linear.unsupported_reason(abstract_weight(dict(node.weights)["weight"], options.dtype), 1)
         case _:
             return node
     return replace(node, obstacle=obstacle) if obstacle else replace(node, backend=backend)

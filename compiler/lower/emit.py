@@ -9,13 +9,13 @@ from jax import lax
 
 from compiler.graph import ir
 from compiler.graph.ir import BLOCK_INPUT, Block, Graph
-from compiler.kv.arrays import KV, map_pages
-from compiler.kv.batch import Batch, locate, pad_tokens
-from compiler.kv.plan import CachePlan
 from compiler.lower import rotary
 from compiler.lower.nodes import Pages, StepContext, run_node
+from compiler.state.arrays import KV, map_pages
+from compiler.state.batch import Batch, locate, pad_tokens
+from compiler.state.plan import CachePlan
 from pallas_kernels.hopper import Backend
-from pallas_kernels.terms import Terms
+from pallas_kernels.partial_sums import PartialSums
 
 
 class Outcome(NamedTuple):
@@ -75,7 +75,7 @@ def _run_block(
         with jax.named_scope(node.name):
             value = run_node(node, [values[name] for name in node.inputs], own, pages, step)
             if not isinstance(node.op, ir.Pick):
-                value = value.total() if isinstance(value, Terms) and not node.as_terms else value
+                value = value.total() if isinstance(value, PartialSums) and not node.as_terms else value
                 value = value.astype(step.dtype_of(node)) if isinstance(value, jax.Array) else value
         values[node.name] = value
     return value, pages, [values[node.name].touched[0] for node in block if isinstance(node.op, ir.Route)]
@@ -83,4 +83,6 @@ def _run_block(
 
 def _unbundled(result: Any) -> jax.Array:
     parts = [result] if isinstance(result, jax.Array) else result
-    return functools.reduce(jnp.add, (p.total() if isinstance(p, Terms) else p.astype(jnp.float32) for p in parts))
+    return functools.reduce(
+        jnp.add, (p.total() if isinstance(p, PartialSums) else p.astype(jnp.float32) for p in parts)
+    )

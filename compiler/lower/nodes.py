@@ -10,16 +10,17 @@ from jax import lax
 
 from compiler.graph import ir
 from compiler.graph.ir import Node
-from compiler.kv.batch import Addresses
-from compiler.kv.plan import CachePlan
+from compiler.state.batch import Addresses
+from compiler.state.plan import CachePlan
 from pallas_kernels.attention import paged_attention
-from pallas_kernels.experts import OwnExperts, route, routed_experts
-from pallas_kernels.heads import Angles, HeadNorms, rotate, rotate_and_store
+from pallas_kernels.experts import OwnExperts, route, route_unsupported_reason, routed_experts
+from pallas_kernels.hopper import Backend
 from pallas_kernels.kv_write import write_slots
 from pallas_kernels.matmul import Matrices
 from pallas_kernels.matmul.linear import linear
 from pallas_kernels.norm import add_normalize, normalize
-from pallas_kernels.terms import Terms
+from pallas_kernels.partial_sums import PartialSums
+from pallas_kernels.qk_norm_rope import Angles, HeadNorms, rotate, rotate_and_store
 
 type Pages = dict[str, tuple[jax.Array, jax.Array]]
 
@@ -55,7 +56,7 @@ class StepContext:
 
 
 def run_node(node: Node, inputs: list[Any], weights: dict[str, jax.Array], pages: Pages, step: StepContext) -> Any:
-    """Most values are arrays `[tokens, width]`, or `Terms` of one. A node that stores keys updates `pages`."""
+    """Most values are arrays `[tokens, width]`, or `PartialSums` of one. A node that stores keys updates `pages`."""
     x, at, backend = inputs[0] if inputs else step.tokens, step.addresses, node.backend
     match node.op:
         case ir.Embed(divided=True):
@@ -89,14 +90,14 @@ def run_node(node: Node, inputs: list[Any], weights: dict[str, jax.Array], pages
         case ir.AllGather():
             return lax.all_gather(x, "tensor", axis=1, tiled=True)[:, : node.width]
         case ir.AddNormalize(norm):
-            terms = inputs[1] if isinstance(inputs[1], Terms) else Terms(inputs[1][None])
+            terms = inputs[1] if isinstance(inputs[1], PartialSums) else PartialSums(inputs[1][None])
             matrix = weights.get("projection_weight")
             projection = None if matrix is None else (matrix, weights.get("projection_bias"))
             operands = x, terms, weights["weight"], weights.get("bias"), projection
             return add_normalize(*operands, norm=norm, dtype=step.dtype, used=min(step.used, len(x)), backend=backend)
         case ir.Linear(activation):
             how = {"activation": activation, "dtype": step.dtype_of(node), "split": node.as_terms}
-            return linear(x.astype(step.dtype), **weights, **how, backend=backend)
+            return linear(x.astype(step.dtype), **weights, **how, backend=backend if len(x) <= 64 else Backend.XLA)
         case ir.Activate(activation):
             return activation(*map(_wide, inputs))
         case ir.Rotate(rope, dim):
@@ -122,7 +123,16 @@ def run_node(node: Node, inputs: list[Any], weights: dict[str, jax.Array], pages
             return mixed.reshape(len(x), -1)
         case ir.Route(router, count):
             own = OwnExperts(lax.axis_index("expert")[None] * count, count) if count else None
-            return route(x, weights.get("selection_bias"), at.live, own, router=router, used=step.used, backend=backend)
+            return route(
+                x,
+                weights.get("selection_bias"),
+                at.live,
+                own,
+                router=router,
+                used=step.used,
+                backend=Backend.XLA if route_unsupported_reason(router, *x.shape) else backend,
+                matmul_backend=backend,
+            )
         case ir.Experts(activation):
             up, down = (Matrices(weights[f"{part}_weight"], weights.get(f"{part}_bias")) for part in ("up", "down"))
             return routed_experts(

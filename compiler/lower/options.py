@@ -10,12 +10,12 @@ from jax.typing import DTypeLike
 
 from compiler.devices import Devices
 from compiler.errors import CapabilityError
-from compiler.graph.mesh import AXES, MeshShape
-from compiler.kv.sizing import Budget
+from compiler.ir.mesh import AXES, MeshShape
 from compiler.quoting import quote
 from compiler.spec.faults import suggest
 from compiler.spec.ops import Attention, LearnedPositions
 from compiler.spec.tree import Spec
+from compiler.state.sizing import Budget
 from compiler.token_ids import as_python_scalar, is_integer
 
 type Kernels = Literal["auto", "pallas", "xla"]

@@ -9,17 +9,17 @@ import jax.numpy as jnp
 from compiler.devices import EVERYWHERE, Devices, bytes_per_device
 from compiler.graph import ir
 from compiler.graph.build import build_graph
-from compiler.graph.mesh import MeshShape
 from compiler.graph.passes import PASSES
-from compiler.kv.arrays import KV, KV_SPECS, abstract_kv
-from compiler.kv.batch import Batch
-from compiler.kv.manual import ManualBatches
-from compiler.kv.sizing import plan_cache
+from compiler.ir.mesh import MeshShape
 from compiler.lower.choose import choose_kernels
 from compiler.lower.emit import Outcome, run_graph
 from compiler.lower.options import Options, cache_budget
 from compiler.spec.ops import Format
 from compiler.spec.tree import Spec
+from compiler.state.arrays import KV, KV_SPECS, abstract_kv
+from compiler.state.batch import Batch
+from compiler.state.manual import ManualBatches
+from compiler.state.sizing import plan_cache
 from compiler.weights.recipes import abstract_weight, spec_of
 from pallas_kernels.hopper import Backend, is_hopper
 

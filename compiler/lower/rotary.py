@@ -8,7 +8,7 @@ import numpy as np
 
 from compiler.graph.ir import Rotate
 from compiler.spec.ops import Llama3Scaling, Rope, YarnScaling
-from pallas_kernels.heads import Angles
+from pallas_kernels.qk_norm_rope import Angles
 
 
 def frequencies(rope: Rope, head_dim: int, *, context: int, spec_context: int) -> tuple[np.ndarray, float]:

@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
 
+from compiler.ir.weights import Format
+
 _FLOAT32_MAX = 3.4e38
 _FLOAT32_TINY = 1.2e-38
 
@@ -34,7 +36,6 @@ type Positive = Annotated[
 type Limit = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True), AfterValidator(_no_underflow)]
 # One that float32 takes for 0 is the way to write "none".
 type Epsilon = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True), AfterValidator(_no_overflow)]
-type Format = Literal["dense", "mxfp4"]
 type Projection = Literal["q", "k", "v", "out"]
 
 

@@ -1,9 +1,32 @@
 """The learned parameters that a spec implies. Every matrix is `[out, in]`, or `[expert, out, in]`."""
 
+from compiler.ir.weights import Init, Parameter, Shape
 from compiler.spec.ops import Attention, Embedding, LearnedPositions, LmHead, Mlp, Moe, Norm, Op
 from compiler.spec.tree import Spec
 
-type Shape = tuple[int, ...]
+
+def parameters(spec: Spec) -> dict[str, Parameter]:
+    """By full path."""
+    tied = any(isinstance(use.op, LmHead) and use.op.tied for use in spec.uses())
+    found = {}
+    for use in spec.uses():
+        op = use.op
+        for name, shape in _owned_by(op, spec).items():
+            init = Init(0.0, shape[-1] ** -0.5, name in ("out.weight", "down.weight"))
+            if name.endswith("bias"):
+                init = Init(0.0, 0.02)
+            elif len(shape) == 1:
+                norm = op.qk_norm if isinstance(op, Attention) and name != "sinks" else op
+                init = Init(1.0 - getattr(norm, "weight_offset", 0.0), 0.1)
+            elif isinstance(op, Embedding):
+                init = Init(0.0, spec.hidden**-0.5 if tied else 1.0)
+            line = name.partition(".")[0]
+            heads = (
+                {"q": op.heads, "k": op.key_heads, "v": op.key_heads}.get(line) if isinstance(op, Attention) else None
+            )
+            experts = isinstance(op, Moe) and line != "router"
+            found[f"{use.path}.{name}"] = Parameter(f"{use.path}.{name}", shape, init, experts, heads)
+    return found
 
 
 def parameter_shapes(spec: Spec) -> dict[str, Shape]:

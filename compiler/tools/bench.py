@@ -12,11 +12,11 @@ from rich.table import Table
 
 from compiler.devices import default_device
 from compiler.errors import RequestError
-from compiler.graph.mesh import MeshShape
+from compiler.frontend.model import Model
+from compiler.frontend.request import Sampling
+from compiler.ir.mesh import MeshShape
 from compiler.lower.program import Program
 from compiler.quoting import quote, visible
-from compiler.runtime.model import Model
-from compiler.runtime.request import Sampling
 from compiler.tools.cost import Limits, Rows, least_seconds
 from compiler.tools.limits import measure_limits
 

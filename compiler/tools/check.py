@@ -18,7 +18,7 @@ def check(source: str, weights: str | None, revision: str | None = None) -> str:
     lines = [f"{spec.name} is valid: {layers}, {parameters:,} parameters, a context of {spec.context:,} tokens."]
     if files is not None:
         # These import NumPy and tokenizers, which a spec alone does without.
-        from compiler.runtime.vocabulary import load_vocabulary
+        from compiler.frontend.tokenizer import load_vocabulary
         from compiler.weights.binding import fit
 
         layout = fit(spec, files).layout

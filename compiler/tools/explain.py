@@ -17,20 +17,20 @@ from unittest import mock
 import jax
 
 from compiler.devices import Devices, bytes_per_device
+from compiler.engine.capacity import sampler_bytes
+from compiler.engine.programs import GPU_COMPILER_OPTIONS
 from compiler.errors import CapabilityError, warn
 from compiler.graph import ir
 from compiler.graph.build import build_graph
 from compiler.graph.passes import PASSES
-from compiler.kv.batch import make_batch
-from compiler.kv.plan import pages_for
 from compiler.lower.buckets import Buckets
 from compiler.lower.options import Requested, resolve_options
 from compiler.lower.program import Program
 from compiler.quoting import quote, visible
-from compiler.runtime.capacity import sampler_bytes
-from compiler.runtime.programs import GPU_COMPILER_OPTIONS
 from compiler.spec.parameters import parameter_shapes
 from compiler.spec.tree import Spec
+from compiler.state.batch import make_batch
+from compiler.state.plan import pages_for
 from compiler.token_ids import as_python_scalar, is_integer
 from compiler.tools.cost import Rows, bytes_sent, least_seconds
 from compiler.tools.targets import target_named
@@ -155,7 +155,7 @@ class Explanation:
         """At 16 bits, or at MXFP4's 4.25."""
         weights = self._program.graph.weights().values()
         sizes = {
-            s.path: math.prod(s.whole_shape) * (_MXFP4_BYTES if w.storage == "mxfp4" else 2)
+            s.path: math.prod(s.whole_shape) * (_MXFP4_BYTES if w.format == "mxfp4" else 2)
             for w in weights
             for s in w.sources
             if s.path

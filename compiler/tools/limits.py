@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from compiler.devices import default_device
-from compiler.runtime.programs import GPU_COMPILER_OPTIONS
+from compiler.engine.programs import GPU_COMPILER_OPTIONS
 from compiler.tools.cost import Limits
 
 _REPEATS = 8

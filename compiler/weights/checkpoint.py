@@ -9,8 +9,8 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from compiler.errors import CheckpointError, warn
+from compiler.ir.weights import Shape
 from compiler.quoting import quote, visible
-from compiler.spec.parameters import Shape
 from compiler.weights.files import Contents, Files, HubError, one_line
 from compiler.weights.unsupported import is_weights_file, refuse_declared_quantisation, refuse_other_formats
 

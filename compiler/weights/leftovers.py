@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
-from compiler.spec.parameters import Shape
+from compiler.ir.weights import Shape
 from compiler.spec.scheme import Layout
 from compiler.spec.tree import Spec
 from compiler.weights.names import TensorNames, base_prefix

@@ -11,13 +11,12 @@ import numpy as np
 
 from compiler.devices import Devices, Position, bytes_per_device
 from compiler.errors import CheckpointError
-from compiler.graph.ir import Weight
+from compiler.ir.weights import Shape, Weight
 from compiler.parallel import map_in_threads
 from compiler.progress import progress
-from compiler.spec.parameters import Shape
 from compiler.spec.rules import MXFP4_BLOCK
 from compiler.weights.binding import Binding, Mxfp4Tensor
-from compiler.weights.recipes import Parameter, abstract_weight, anonymous, assemble, spec_of
+from compiler.weights.recipes import Stored, abstract_weight, anonymous, assemble, spec_of
 from pallas_kernels.matmul.mxfp4 import EXACT_SCALES
 
 _THREADS = 8
@@ -67,17 +66,17 @@ class _ByteBudget:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _assemble(weight: Weight, dtype: jnp.dtype, devices: Devices, parameters: list[Parameter]) -> jax.Array:
+def _assemble(weight: Weight, dtype: jnp.dtype, devices: Devices, parameters: list[Stored]) -> jax.Array:
     return devices.on_each(functools.partial(assemble, weight, dtype), spec_of(weight), spec_of(weight))(parameters)
 
 
-def _read_parts(binding: Binding, weight: Weight, position: Position) -> list[Parameter]:
+def _read_parts(binding: Binding, weight: Weight, position: Position) -> list[Stored]:
     return [
         source.path and _read(binding, source.path, source.starts(position), source.shape) for source in weight.sources
     ]
 
 
-def _read(binding: Binding, path: str, starts: list[int], shape: Shape) -> Parameter:
+def _read(binding: Binding, path: str, starts: list[int], shape: Shape) -> Stored:
     tensor = binding.read(path, [slice(start, start + size) for start, size in zip(starts, shape, strict=True)])
     if not isinstance(tensor, Mxfp4Tensor):
         return _padded(tensor, shape)

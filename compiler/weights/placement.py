@@ -3,8 +3,9 @@
 import re
 from dataclasses import dataclass, replace
 
+from compiler.ir.weights import Shape
 from compiler.spec.ops import Attention, Embedding, LmHead, Moe, Op
-from compiler.spec.parameters import Shape, parameter_shapes
+from compiler.spec.parameters import parameter_shapes
 from compiler.spec.scheme import Layout, Rule
 from compiler.spec.tree import Spec
 from compiler.weights.encodings import Encoded, MisfitError, mxfp4_blocks, packed_words

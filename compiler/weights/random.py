@@ -11,12 +11,11 @@ import numpy as np
 from jax import lax
 
 from compiler.devices import EVERYWHERE, Devices, Position
-from compiler.graph.ir import Source, Weight
+from compiler.ir.weights import Init, Parameter, Weight
 from compiler.parallel import map_in_threads
-from compiler.spec.ops import Embedding, LmHead
 from compiler.spec.rules import MXFP4_BLOCK
-from compiler.spec.tree import Spec, uses_in
-from compiler.weights.recipes import Parameter, anonymous, assemble, spec_of
+from compiler.spec.tree import Spec
+from compiler.weights.recipes import Stored, anonymous, assemble, spec_of
 
 _FP4_RMS = 2.926  # Of codes drawn evenly.
 
@@ -29,7 +28,7 @@ class _Draw(NamedTuple):
 
 def random_weights(weights: dict[str, Weight], spec: Spec, dtype: jnp.dtype, devices: Devices) -> dict[str, jax.Array]:
     def make(weight: Weight) -> jax.Array:
-        draws = [each.path and _draw(each.path, each.whole_shape, weight.offset, spec) for each in weight.sources]
+        draws = [each.path and _draw(each.path, each.init, len(spec.layers)) for each in weight.sources]
         starts = devices.distribute(weight.axes, functools.partial(_starts, weight))
         with jax.default_device(devices.first):
             return _make(anonymous(weight), dtype, devices, draws, starts)
@@ -41,19 +40,10 @@ def random_weights(weights: dict[str, Weight], spec: Spec, dtype: jnp.dtype, dev
     return {name: made[weight] if weight in made else make(weight) for name, weight in weights.items()}
 
 
-def _draw(path: str, shape: tuple[int, ...], offset: float, spec: Spec) -> _Draw:
+def _draw(path: str, init: Init, layers: int) -> _Draw:
     """Each layer adds little to the residual stream, so tokens stay distinct and spread over the experts."""
-    seed = np.uint32(zlib.crc32(path.encode()))
-    if path.endswith("bias"):
-        return _Draw(seed, 0.0, 0.02)
-    if len(shape) == 1:
-        return _Draw(seed, 1.0 - offset, 0.1)
-    if any(path == f"{use.path}.weight" for use in uses_in(spec.input) if isinstance(use.op, Embedding)):
-        # A tied head scores a token against its own embedding, which at full size would always win.
-        tied = any(isinstance(use.op, LmHead) and use.op.tied for use in uses_in(spec.output))
-        return _Draw(seed, 0.0, spec.hidden**-0.5 if tied else 1.0)
-    damping = (2 * len(spec.layers)) ** -0.5 if path.endswith((".out.weight", ".down.weight")) else 1.0
-    return _Draw(seed, 0.0, damping * shape[-1] ** -0.5)
+    damping = (2 * layers) ** -0.5 if init.damped else 1.0
+    return _Draw(np.uint32(zlib.crc32(path.encode())), init.mean, damping * init.deviation)
 
 
 def _starts(weight: Weight, position: Position) -> np.ndarray:
@@ -65,14 +55,14 @@ def _make(
     weight: Weight, dtype: jnp.dtype, devices: Devices, draws: list[_Draw | None], starts: jax.Array
 ) -> jax.Array:
     def make_own(draws: list[_Draw | None], starts: jax.Array) -> jax.Array:
-        sample = _mxfp4 if weight.storage == "mxfp4" else _uniform
+        sample = _mxfp4 if weight.format == "mxfp4" else _uniform
         parts = zip(draws, weight.sources, starts, strict=True)
         return assemble(weight, dtype, [draw and sample(draw, source, start) for draw, source, start in parts])
 
     return devices.on_each(make_own, (EVERYWHERE, spec_of(weight)), spec_of(weight))(draws, starts)
 
 
-def _uniform(draw: _Draw, source: Source, starts: jax.Array) -> Parameter:
+def _uniform(draw: _Draw, source: Parameter, starts: jax.Array) -> Stored:
     """Rounded to bfloat16, as in a checkpoint, so that every dtype computes with the same weights."""
     indices, inside = _indices(source, starts)
     unit = (_bits(draw.seed, indices) >> 8).astype(jnp.float32) * 2.0**-23 - 1
@@ -80,7 +70,7 @@ def _uniform(draw: _Draw, source: Source, starts: jax.Array) -> Parameter:
     return jnp.where(inside, lax.reduce_precision(values, exponent_bits=8, mantissa_bits=7), 0)
 
 
-def _mxfp4(draw: _Draw, source: Source, starts: jax.Array) -> Parameter:
+def _mxfp4(draw: _Draw, source: Parameter, starts: jax.Array) -> Stored:
     groups, inside = _indices(source, starts, per_column=MXFP4_BLOCK)
     lower = jnp.floor(jnp.log2(draw.deviation / _FP4_RMS)).astype(jnp.int32) + 127
     scales = lower + (_bits(~draw.seed, groups) & 1).astype(jnp.int32)
@@ -88,12 +78,12 @@ def _mxfp4(draw: _Draw, source: Source, starts: jax.Array) -> Parameter:
     return jnp.where(inside[..., None], codes, 0).astype(jnp.uint8), scales.astype(jnp.uint8)
 
 
-def _indices(source: Source, starts: jax.Array, per_column: int = 1) -> tuple[list[jax.Array], jax.Array]:
+def _indices(source: Parameter, starts: jax.Array, per_column: int = 1) -> tuple[list[jax.Array], jax.Array]:
     """Where each element of this device's part lies in the parameter, and whether that is inside it."""
     units = np.array([1] * (len(starts) - 1) + [per_column], np.uint32)
     shape, whole = (source.shape // units).tolist(), (source.whole_shape // units).tolist()
     indices, inside = [lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in range(len(shape))], jnp.bool_(True)
-    for axis in (cut.dimension for cut in source.cuts):
+    for axis in (cut.dimension for cut in source.shards):
         indices[axis] += starts[axis] // units[axis]
         inside &= indices[axis] < whole[axis]
     return indices, inside

@@ -8,17 +8,18 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from compiler.graph.ir import Weight
+from compiler.ir.weights import Init, Weight
 from pallas_kernels.matmul import mxfp4
 from pallas_kernels.matmul.problem import ALIGNMENT, interleave
 
-type Parameter = Any
+type Stored = Any
 """An array, or MXFP4's `(blocks [..., in / 32, 16], scales [..., in / 32])`. None for a source of zeros."""
 
 
 def anonymous(weight: Weight) -> Weight:
     """The recipe without its paths, so that all layers share one compilation of it."""
-    return replace(weight, sources=tuple(replace(source, path=source.path and "*") for source in weight.sources))
+    sources = tuple(replace(source, path=source.path and "*", init=Init()) for source in weight.sources)
+    return replace(weight, sources=sources)
 
 
 def spec_of(weight: Weight) -> PartitionSpec:
@@ -26,13 +27,13 @@ def spec_of(weight: Weight) -> PartitionSpec:
     return PartitionSpec(weight.axes)
 
 
-def assemble(weight: Weight, dtype: jnp.dtype, parameters: list[Parameter]) -> jax.Array:
-    def one_matrix(parts: list[Parameter]) -> jax.Array:
-        if weight.storage == "mxfp4":
+def assemble(weight: Weight, dtype: jnp.dtype, parameters: list[Stored]) -> jax.Array:
+    def one_matrix(parts: list[Stored]) -> jax.Array:
+        if weight.format == "mxfp4":
             codes = _join(weight, [_align(blocks.reshape(len(blocks), -1), 2) for blocks, _ in parts])
             return mxfp4.pack(codes, _join(weight, [_align(scales, 32) for _, scales in parts]))
         joined = _join(weight, [_align(part, 1) if weight.experts else part for part in parts])
-        joined = joined.astype(jnp.float32 if weight.storage == "float32" else dtype)
+        joined = joined.astype(jnp.float32 if weight.dtype == "float32" else dtype)
         return joined + weight.offset if weight.offset else joined
 
     filled = [jnp.zeros(s.shape) if p is None else p for s, p in zip(weight.sources, parameters, strict=True)]
@@ -46,8 +47,8 @@ def abstract_weight(weight: Weight, dtype: jnp.dtype) -> jax.ShapeDtypeStruct:
 
 @functools.cache
 def _abstract(weight: Weight, dtype: jnp.dtype) -> jax.ShapeDtypeStruct:
-    def parameter(shape: tuple[int, ...]) -> Parameter:
-        if weight.storage != "mxfp4":
+    def parameter(shape: tuple[int, ...]) -> Stored:
+        if weight.format != "mxfp4":
             return jax.ShapeDtypeStruct(shape, jnp.float32)
         groups = (*shape[:-1], shape[-1] // 32)
         return jax.ShapeDtypeStruct((*groups, 16), jnp.uint8), jax.ShapeDtypeStruct(groups, jnp.uint8)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from compiler.spec.parameters import Shape
+from compiler.ir.weights import Shape
 from compiler.weights.reader import Reader
 
 FLOATS = ("BF16", "F16", "F32", "F64")

@@ -11,10 +11,10 @@ from pallas_kernels.attention.problem import Scores
 from pallas_kernels.attention.tiling import choose_tiling
 from pallas_kernels.hopper import MMA_DTYPES, MMA_ROWS, Backend
 
-__all__ = ["Scores", "obstacle", "paged_attention"]
+__all__ = ["Scores", "paged_attention", "unsupported_reason"]
 
 
-def obstacle(
+def unsupported_reason(
     *, dtype: DTypeLike, kv_dtypes: tuple[DTypeLike, DTypeLike], group: int, dims: tuple[int, int], page: int
 ) -> str | None:
     """Why the Hopper kernel cannot take this attention, if it cannot. The pairs are of keys, then values."""

@@ -11,21 +11,41 @@ from pallas_kernels.experts.layout import OwnExperts, Routes, sort_into_tiles
 from pallas_kernels.experts.scoring import Groups, Router
 from pallas_kernels.hopper import MMA_DTYPES, MMA_ROWS, Backend
 from pallas_kernels.matmul import Activation, Matrices, grouped_matmul
-from pallas_kernels.terms import Terms
+from pallas_kernels.partial_sums import PartialSums
 
-__all__ = ["Groups", "OwnExperts", "Router", "Routes", "obstacle", "route", "routed_experts"]
+__all__ = [
+    "Groups",
+    "OwnExperts",
+    "Router",
+    "Routes",
+    "route",
+    "route_unsupported_reason",
+    "routed_experts",
+    "unsupported_reason",
+]
 
 _MOST_UNSORTED_TOKENS = 32
 
 
-def obstacle(dtype: DTypeLike) -> str | None:
+def unsupported_reason(dtype: DTypeLike) -> str | None:
     """Why the Hopper kernel cannot run experts in this dtype, if it cannot."""
     if jnp.dtype(dtype) not in MMA_DTYPES:
         return f"the experts kernel computes in bfloat16 or float16, not {jnp.dtype(dtype)}"
     return None
 
 
-@functools.partial(jax.jit, static_argnames=("router", "used", "backend"))
+def route_unsupported_reason(router: Router, tokens: int, experts: int) -> str | None:
+    """Why the Hopper kernel cannot route these tokens, if it cannot."""
+    if router.groups:
+        return "the routing kernel takes no groups of experts"
+    if experts % 8 or experts > 256 or router.top_k > MMA_ROWS:
+        return f"the routing kernel chooses up to {MMA_ROWS} of a multiple of 8 experts up to 256, not of {experts}"
+    if tokens > _MOST_UNSORTED_TOKENS or tokens % 8:
+        return f"the routing kernel takes a multiple of 8 tokens up to {_MOST_UNSORTED_TOKENS}, not {tokens}"
+    return None
+
+
+@functools.partial(jax.jit, static_argnames=("router", "used", "backend", "matmul_backend"))
 def route(
     logits: jax.Array,
     selection_bias: jax.Array | None,
@@ -35,14 +55,17 @@ def route(
     router: Router,
     used: int,
     backend: Backend,
+    matmul_backend: Backend,
 ) -> Routes:
-    """Routes for `[tokens, experts]` logits. Tokens that are not `live` get none, and at most the first `used` are."""
-    tokens, experts = logits.shape
-    few = tokens <= _MOST_UNSORTED_TOKENS and tokens % 8 == 0 and router.top_k <= MMA_ROWS
-    if backend is not Backend.XLA and few and experts % 8 == 0 and experts <= 256 and not router.groups:
+    """Routes for `[tokens, experts]` logits, in tiles that suit the experts' `matmul_backend`.
+
+    Tokens that are not `live` get none, and at most the first `used` are.
+    """
+    experts = logits.shape[1]
+    if backend is not Backend.XLA:
         return hopper.route(logits, selection_bias, live, own, router=router, used=used, backend=backend)
     # Each tile reads its expert's weights again, so tiles are wide enough that most experts need one.
-    widths = (1, 8, 16, 32, 64) if backend is Backend.XLA else (8, 16, 32, 64)
+    widths = (1, 8, 16, 32, 64) if matmul_backend is Backend.XLA else (8, 16, 32, 64)
     width = next((width for width in widths if width >= min(used, 2 * used * router.top_k / experts)), 128)
     choices, shares = scoring.choose(router, logits, selection_bias, live)
     return sort_into_tiles(own.among(choices) if own else choices, shares, own.count if own else experts, width)
@@ -58,7 +81,7 @@ def routed_experts(
     activation: Activation,
     dtype: jnp.dtype | None = None,
     backend: Backend,
-) -> Terms:
+) -> PartialSums:
     """Each of `[tokens, hidden]` through each of its experts. If gated, `up` has the gate's rows interleaved.
 
     The terms are in `dtype`, which defaults to that of the inputs.
@@ -74,4 +97,4 @@ def routed_experts(
     outer = grouped_matmul(
         inner, down, routes.tiles, routes.targets, rows=top_k * tokens, dtype=dtype, split=True, backend=backend
     )
-    return Terms(outer.reshape(-1, tokens, outer.shape[-1])[..., :hidden], routes.shares)
+    return PartialSums(outer.reshape(-1, tokens, outer.shape[-1])[..., :hidden], routes.shares)

@@ -9,7 +9,7 @@ from pallas_kernels.kv_write import hopper, reference
 from pallas_kernels.page_format import narrow
 
 
-def obstacle(dims: tuple[int, int]) -> str | None:
+def unsupported_reason(dims: tuple[int, int]) -> str | None:
     """Why the Hopper kernel cannot write heads of these key and value sizes, if it cannot."""
     if any(dim % 8 or dim > 512 for dim in dims):
         return f"the KV write kernel needs head sizes in multiples of 8 up to 512, not {dims}"

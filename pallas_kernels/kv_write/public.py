@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from pallas_kernels.hopper import Backend, is_hopper
-from pallas_kernels.kv_write import obstacle, write_slots
+from pallas_kernels.kv_write import write_slots
 
 type Caches = tuple[jax.Array, jax.Array]
 
@@ -84,7 +84,7 @@ def _write(key: jax.Array, value: jax.Array, key_cache: jax.Array, value_cache: 
     backend = (
         Backend.HOPPER if is_hopper(jax.devices(device)[0] if isinstance(device, str) else device) else Backend.XLA
     )
-    if backend is Backend.HOPPER and (reason := obstacle((key.shape[-1], value.shape[-1]))):
+    if backend is Backend.HOPPER and (reason := unsupported_reason((key.shape[-1], value.shape[-1]))):
         warnings.warn(f"writing through XLA: {reason}", stacklevel=3)
         backend = Backend.XLA
     return write_slots(key, value, key_cache, value_cache, slots, backend=backend)

@@ -9,17 +9,19 @@ from pallas_kernels.hopper import MMA_DTYPES, Backend
 from pallas_kernels.matmul import hopper
 from pallas_kernels.matmul.problem import ALIGNMENT, Activation, Matrices, activate
 from pallas_kernels.matmul.tiling import choose_dense_tiling
-from pallas_kernels.terms import Terms
+from pallas_kernels.partial_sums import PartialSums
 
 MOST_STREAMED_TOKENS = 64
 
 
-def obstacle(weight: jax.ShapeDtypeStruct) -> str | None:
+def unsupported_reason(weight: jax.ShapeDtypeStruct, tokens: int) -> str | None:
     """Why the Hopper kernel cannot stream this matrix, if it cannot."""
     if weight.dtype not in MMA_DTYPES:
         return f"the matmul kernel computes in bfloat16 or float16, not {weight.dtype}"
     if any(size % ALIGNMENT for size in weight.shape):
         return f"the matmul kernel needs sizes in multiples of {ALIGNMENT}, not {weight.shape}"
+    if tokens > MOST_STREAMED_TOKENS:
+        return f"cuBLAS is faster than the matmul kernel for more than {MOST_STREAMED_TOKENS} tokens"
     return None
 
 
@@ -34,11 +36,11 @@ def linear(
     split: bool = False,
     backend: Backend,
     tiling: hopper.Tiling | None = None,
-) -> Terms:
+) -> PartialSums:
     """`activation(inputs @ weight.T + bias)` in `dtype`. With `split` it may come as float32 terms."""
     tokens = len(inputs)
-    if backend is Backend.XLA or tokens > MOST_STREAMED_TOKENS:
-        return Terms(xla_linear(inputs, weight, bias, activation=activation, dtype=dtype)[None])
+    if backend is Backend.XLA:
+        return PartialSums(xla_linear(inputs, weight, bias, activation=activation, dtype=dtype)[None])
     inputs = jnp.pad(inputs, ((0, -tokens % 8), (0, 0)))[None]
     matrices = jax.tree.map(lambda array: array[None], Matrices(weight, bias))
     tiling = tiling or choose_dense_tiling(matrices, inputs.shape[1], split=split and not activation)
@@ -47,7 +49,7 @@ def linear(
     terms = hopper.multiply(
         inputs, matrices, None, None, out=out, activation=activation, tiling=tiling, backend=backend
     )
-    return Terms(terms[:, :tokens])
+    return PartialSums(terms[:, :tokens])
 
 
 def xla_linear(

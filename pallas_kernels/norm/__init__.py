@@ -9,15 +9,15 @@ from pallas_kernels.hopper import Backend
 from pallas_kernels.matmul.linear import xla_linear
 from pallas_kernels.norm import hopper, reference
 from pallas_kernels.norm.reference import Norm, normalize
-from pallas_kernels.terms import Terms
+from pallas_kernels.partial_sums import PartialSums
 
-__all__ = ["Norm", "add_normalize", "normalize", "obstacle"]
+__all__ = ["Norm", "add_normalize", "normalize", "unsupported_reason"]
 
 _MOST_FEATURES = 8192  # A token stays in registers.
 _MOST_PROJECTED = 1024  # Tokens times outputs. Past it, a matmul of its own is quicker.
 
 
-def obstacle(norm: Norm) -> str | None:
+def unsupported_reason(norm: Norm) -> str | None:
     """Why the Hopper kernel cannot take this norm, if it cannot."""
     if not hopper.THREADS <= norm.size <= _MOST_FEATURES:
         return f"the norm kernel takes {hopper.THREADS} to {_MOST_FEATURES} features, not {norm.size}"
@@ -27,7 +27,7 @@ def obstacle(norm: Norm) -> str | None:
 @functools.partial(jax.jit, static_argnames=("norm", "dtype", "used", "backend"))
 def add_normalize(
     residual: jax.Array,
-    terms: Terms,
+    terms: PartialSums,
     weight: jax.Array,
     bias: jax.Array | None = None,
     projection: tuple[jax.Array, jax.Array | None] | None = None,

@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import hopper
 from pallas_kernels.hopper import Backend, Ref
 from pallas_kernels.norm.reference import Norm
-from pallas_kernels.terms import Terms
+from pallas_kernels.partial_sums import PartialSums
 
 THREADS = 128
 
@@ -21,7 +21,7 @@ type _Runs = list[jax.Array]
 
 def add_normalize(
     residual: jax.Array,
-    terms: Terms,
+    terms: PartialSums,
     weight: jax.Array,
     bias: jax.Array | None,
     projection: tuple[jax.Array, jax.Array | None] | None,

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.terms import Terms
+from pallas_kernels.partial_sums import PartialSums
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def normalize(
 
 
 def add_normalize(
-    residual: jax.Array, terms: Terms, weight: jax.Array, bias: jax.Array | None, *, norm: Norm, dtype: jnp.dtype
+    residual: jax.Array, terms: PartialSums, weight: jax.Array, bias: jax.Array | None, *, norm: Norm, dtype: jnp.dtype
 ) -> tuple[jax.Array, jax.Array]:
     total = residual.astype(jnp.float32) + terms.total()
     return total, normalize(norm, total, weight, bias).astype(dtype)

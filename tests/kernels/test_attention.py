@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.attention import Scores, obstacle, paged_attention
+from pallas_kernels.attention import Scores, paged_attention, unsupported_reason
 from pallas_kernels.attention.hopper import Tiling
 from pallas_kernels.hopper import Backend
 
@@ -143,5 +143,5 @@ def test_a_sink_counts_once(splits, backend):
 )
 def test_an_obstacle_is_named(change, word):
     fine = {"dtype": "bfloat16", "kv_dtypes": ("bfloat16", "bfloat16"), "group": 8, "dims": (64, 64), "page": 16}
-    assert obstacle(**fine) is None
-    assert word in obstacle(**fine | change)
+    assert unsupported_reason(**fine) is None
+    assert word in unsupported_reason(**fine | change)

@@ -3,10 +3,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.experts import Router, route, routed_experts
+from pallas_kernels.experts import Router, routed_experts
 from pallas_kernels.hopper import Backend
 from pallas_kernels.matmul import Activation, Matrices, Tiles, grouped_matmul, mxfp4
 from pallas_kernels.matmul.problem import interleave
+from tests.kernels.routing import route_for
 
 FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 CLAMPED = Activation("silu", gated=True, alpha=1.702, clamp=7.0, up_offset=1.0)
@@ -60,7 +61,7 @@ def check_experts(backend, storage, choices, *, experts=4, hidden=128, width=64,
     np.put_along_axis(logits, choices, np.log(weights / (1 - weights)), axis=1)
 
     def run(backend):
-        routes = route(logits, None, choices[:, 0] >= 0, router=router, used=len(choices), backend=backend)
+        routes = route_for(backend, logits, None, choices[:, 0] >= 0, router=router, used=len(choices))
         return routed_experts(inputs, routes, up, down, activation=activation, backend=backend).total()
 
     result, twin = run(backend), run(Backend.XLA)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.norm import Norm, add_normalize
-from pallas_kernels.terms import Terms
+from pallas_kernels.partial_sums import PartialSums
 from tests.reference import distance
 
 
@@ -27,7 +27,7 @@ def test_sum_norm_and_projection(size, centered, weighted, outputs, backend):
     normed = spread / np.sqrt((spread**2).mean(1, keepdims=True) + 0.5) * weight + (bias if centered else 0)
 
     how = {"norm": Norm(size, 0.5, centered), "dtype": jnp.dtype("bfloat16"), "used": used, "backend": backend}
-    results = add_normalize(residual, Terms(values, shares), weight, bias, projection, **how)
+    results = add_normalize(residual, PartialSums(values, shares), weight, bias, projection, **how)
     ours = [np.asarray(result, float)[:used] for result in results]
     assert distance(ours[0], total[:used]) < 1e-6
     assert distance(ours[1], normed[:used]) < 3e-3

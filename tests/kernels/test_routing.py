@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from pallas_kernels.experts import Groups, OwnExperts, Router, route
+from pallas_kernels.experts import Groups, OwnExperts, Router
+from tests.kernels.routing import route_for
 
 ODDS = [1, 8, 2, 2, 4, 3, 1e-9, 1e-9]  # Softmax: twentieths. Sigmoid: 1/2, 8/9, 2/3, 2/3, 4/5, 3/4.
 
@@ -10,7 +11,7 @@ def routed(router, logits, backend, *, bias=None, live=None, used=None, own=None
     """`[tokens, experts]`: the weight with which each token meets each expert, read back from the tiles."""
     tokens = len(logits)
     live = np.ones(tokens, bool) if live is None else live
-    routes = route(logits.astype(np.float32), bias, live, own, router=router, used=used or tokens, backend=backend)
+    routes = route_for(backend, logits.astype(np.float32), bias, live, own, router=router, used=used or tokens)
     weights, shares, groups = np.zeros(logits.shape), np.asarray(routes.shares), np.asarray(routes.tiles.groups)
     tiles = None if routes.tiles.used is None else routes.tiles.used[0]
     for tile, targets in enumerate(np.asarray(routes.targets)[:tiles]):

@@ -7,8 +7,8 @@ import pytest
 
 import compiler
 from compiler.devices import bytes_per_device
-from compiler.runtime.capacity import sampler_bytes
-from compiler.runtime.programs import GPU_COMPILER_OPTIONS
+from compiler.engine.capacity import sampler_bytes
+from compiler.engine.programs import GPU_COMPILER_OPTIONS
 from compiler.tools.targets import TARGETS
 from tests.h100 import compile_for_h100, needs_cuda_compiler
 from tests.hlo import cache_copies, kernel_calls

@@ -5,7 +5,7 @@ import pytest
 from compiler.graph.ir import Rotate
 from compiler.lower import rotary
 from compiler.spec.ops import Rope
-from pallas_kernels.heads import rotate
+from pallas_kernels.qk_norm_rope import rotate
 
 YARN = {"factor": 32.0, "original_context": 4096}
 CONTEXTS = {"context": 131072, "spec_context": 131072}

@@ -8,7 +8,7 @@ import pytest
 
 import compiler
 from compiler.devices import Devices, bytes_per_device
-from compiler.graph.mesh import MeshShape
+from compiler.ir.mesh import MeshShape
 from compiler.lower.options import resolve_options
 from compiler.lower.program import Program
 from compiler.spec import load_spec

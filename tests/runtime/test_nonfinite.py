@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import compiler
-from compiler.runtime import executor
+from compiler.engine import runner
 from tests.runtime.checks import assert_idle, greedy
 
 SPEC = """
@@ -48,7 +48,7 @@ def compiled(folder, **options):
 @pytest.fixture(scope="module", params=["single steps", pytest.param("bursts", marks=pytest.mark.slow)])
 def model(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(executor, "BURSTING_PLATFORMS", {"cpu", "gpu"} if request.param == "bursts" else set())
+        patch.setattr(runner, "BURSTING_PLATFORMS", {"cpu", "gpu"} if request.param == "bursts" else set())
         return compiled(tmp_path_factory.mktemp("overflow"))
 
 

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from compiler.runtime.vocabulary import Vocabulary
+from compiler.frontend.tokenizer import Vocabulary
 from tests.runtime.checks import assert_exact, assert_idle, greedy, logprob_error, random_tokens
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from compiler import Sampling
-from compiler.runtime import sampler
-from compiler.runtime.sequence import Sequence
+from compiler.engine import sampler
+from compiler.engine.sequence import Sequence
 from tests.runtime.checks import greedy, random_tokens
 
 LOGITS = np.array([0.3, 2.0, -1.0, 1.2, -0.2, 0.9, -3.0, 1.7], np.float32)

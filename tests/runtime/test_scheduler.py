@@ -7,13 +7,13 @@ from collections import Counter
 import pytest
 
 from compiler import Sampling
+from compiler.engine.cache_manager import Memory
+from compiler.engine.scheduler import Scheduler
+from compiler.engine.sequence import Sequence
 from compiler.graph.ir import Cache
-from compiler.kv.plan import BURST, pages_for, ring_pages
-from compiler.kv.rows import LAST_SAMPLED
-from compiler.kv.sizing import Budget, plan_cache
-from compiler.runtime.memory import Memory
-from compiler.runtime.scheduler import Scheduler
-from compiler.runtime.sequence import Sequence
+from compiler.state.plan import BURST, pages_for, ring_pages
+from compiler.state.rows import LAST_SAMPLED
+from compiler.state.sizing import Budget, plan_cache
 from tests.runtime.checks import assert_pages_accounted_for
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import compiler
 from compiler import Sampling
-from compiler.runtime import executor
+from compiler.engine import runner
 from tests.reference import answers, distance
 from tests.reference.unpaged import Unpaged
 from tests.runtime.checks import assert_exact, assert_idle, greedy, logprob_error, random_tokens
@@ -50,7 +50,7 @@ def send_traffic(model, dice, longest):
 @pytest.mark.filterwarnings("ignore:a reply ended")
 @pytest.mark.parametrize("seed", range(5))
 def test_random_traffic_is_exact_and_loses_no_page(windowed, unpaged, seed, monkeypatch):
-    monkeypatch.setattr(executor, "BURSTING_PLATFORMS", {"gpu", "cpu"} if seed % 2 else set())
+    monkeypatch.setattr(runner, "BURSTING_PLATFORMS", {"gpu", "cpu"} if seed % 2 else set())
     dice, page_size = random.Random(seed), [1, 3, 4, 8, 16][seed]
     sizes = {"kv_pages": dice.randint(100, 150) // page_size, "step_tokens": dice.randint(6, 48)}
     model = compiler.compile(*windowed, dtype="float32", kernels="xla", page_size=page_size, max_sequences=5, **sizes)
@@ -104,7 +104,7 @@ def test_a_preempted_request_resumes_with_the_same_output(compiled, windowed, mo
     prompts = [random_tokens(seed, 9) for seed in range(4)]
     settings = [Sampling(max_tokens=30, seed=seed, repetition_penalty=1.5) for seed in range(4)]
     roomy, tight = compiled(), compiled(kv_pages=14, prefix_cache=False)
-    monkeypatch.setattr(executor, "BURSTING_PLATFORMS", {"gpu", "cpu"})
+    monkeypatch.setattr(runner, "BURSTING_PLATFORMS", {"gpu", "cpu"})
     bursting = compiler.compile(*windowed, dtype="float32", kernels="xla", page_size=4, kv_pages=14, max_sequences=4)
     replies = [[done.tokens for done in each.generate(prompts, settings)] for each in (roomy, tight, bursting)]
     assert replies[0] == replies[1] == replies[2]

@@ -5,9 +5,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import compiler
 from compiler import CheckpointError, RequestError, Sampling
-from compiler.runtime.chat import render_chat
-from compiler.runtime.reply import Reply
-from compiler.runtime.vocabulary import load_vocabulary
+from compiler.frontend.chat import render_chat
+from compiler.frontend.reply import Reply
+from compiler.frontend.tokenizer import load_vocabulary
 from compiler.weights.files import locate
 from tests.reference import PUBLISHED
 

@@ -19,7 +19,7 @@ from compiler import api
 from compiler.cli import app
 from compiler.devices import Devices
 from compiler.errors import CapabilityError, CheckpointError
-from compiler.runtime.vocabulary import load_vocabulary
+from compiler.frontend.tokenizer import load_vocabulary
 from compiler.tools.check import check
 from compiler.weights.files import locate, locate_tokenizer
 from compiler.weights.sources import resolve

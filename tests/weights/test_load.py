@@ -4,7 +4,7 @@ import pytest
 
 import compiler
 from compiler.devices import Devices
-from compiler.graph.ir import Source, Weight
+from compiler.ir.weights import Parameter, Weight
 from compiler.weights.binding import Mxfp4Tensor
 from compiler.weights.load import load_weights
 from pallas_kernels.matmul import mxfp4
@@ -19,7 +19,7 @@ class OneTensor:
         return self.tensor
 
     def load(self):
-        weight = Weight((Source("layers.3.experts.down.weight", (1, 40, 96)),), "mxfp4", experts=True)
+        weight = Weight((Parameter("layers.3.experts.down.weight", (1, 40, 96), experts=True),), format="mxfp4")
         return mxfp4.unpack(load_weights({"w": weight}, self, jnp.dtype("float32"), Devices.find(None))["w"][0])
 
 

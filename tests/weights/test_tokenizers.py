@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 import compiler
 from compiler.cli import app
-from compiler.runtime.vocabulary import load_vocabulary
+from compiler.frontend.tokenizer import load_vocabulary
 from compiler.weights.files import locate, locate_tokenizer
 from tests.reference import families
 from tests.reference.agreement import SMALL

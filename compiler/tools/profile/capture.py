@@ -6,11 +6,11 @@ from typing import Any, Self
 
 import jax
 
+from compiler.engine.engine import Engine
+from compiler.engine.programs import Key, name_of
+from compiler.engine.scheduler import Step
 from compiler.errors import RequestError, warn
 from compiler.lower.program import Program
-from compiler.runtime.engine import Engine
-from compiler.runtime.programs import Key, name_of
-from compiler.runtime.scheduler import Step
 from compiler.tools.limits import measure_limits
 from compiler.tools.profile import attribute
 from compiler.tools.profile.page import render_page

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from compiler.engine.scheduler import Step
 from compiler.graph.ir import Graph
 from compiler.lower.program import Program
-from compiler.runtime.scheduler import Step
 from compiler.tools.cost import Cost, Limits, Rows, node_costs
 from compiler.tools.profile.attribute import Attributed
 

@@ -4,9 +4,9 @@ import functools
 
 import jax
 
-from pallas_kernels.heads import hopper, reference
-from pallas_kernels.heads.reference import Angles, HeadNorms, rotate
 from pallas_kernels.hopper import Backend
+from pallas_kernels.qk_norm_rope import hopper, reference
+from pallas_kernels.qk_norm_rope.reference import Angles, HeadNorms, rotate
 
 __all__ = ["Angles", "HeadNorms", "fits", "rotate", "rotate_and_store"]
 

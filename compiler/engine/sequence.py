@@ -4,7 +4,7 @@ import hashlib
 from array import array
 from dataclasses import dataclass, field
 
-from compiler.runtime.request import Sampling
+from compiler.frontend.request import Sampling
 
 
 @dataclass(eq=False, slots=True)

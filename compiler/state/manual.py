@@ -3,10 +3,10 @@
 from collections.abc import Sequence, Sized
 
 from compiler.errors import RequestError
-from compiler.kv.batch import Batch, make_batch
-from compiler.kv.plan import CachePlan, pages_for
-from compiler.kv.rows import Bucket, PageMapping, Row
 from compiler.quoting import quote
+from compiler.state.batch import Batch, make_batch
+from compiler.state.plan import CachePlan, pages_for
+from compiler.state.rows import Bucket, PageMapping, Row
 from compiler.token_ids import as_python_scalar, as_token_ids, is_integer
 
 

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from compiler.kv.arrays import KV, map_pages
-from compiler.kv.batch import Batch, advance, make_batch, owners
-from compiler.kv.plan import BURST
-from compiler.kv.rows import LAST_SAMPLED, Bucket
+from compiler.engine import sampler
+from compiler.engine.sampler import SamplerState
 from compiler.lower.program import Program, Weights
-from compiler.runtime import sampler
-from compiler.runtime.sampler import SamplerState
+from compiler.state.arrays import KV, map_pages
+from compiler.state.batch import Batch, advance, make_batch, owners
+from compiler.state.plan import BURST
+from compiler.state.rows import LAST_SAMPLED, Bucket
 
 MAPPINGS_PER_CALL = 4096
 

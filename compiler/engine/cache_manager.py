@@ -2,11 +2,11 @@
 
 from collections import Counter
 
-from compiler.kv.plan import CachePlan, pages_for
-from compiler.kv.rows import PageMapping
-from compiler.runtime.pages import PagePool
-from compiler.runtime.prefix import MISS, Hit, PrefixCache
-from compiler.runtime.sequence import Sequence
+from compiler.engine.pages import PagePool
+from compiler.engine.prefix import MISS, Hit, PrefixCache
+from compiler.engine.sequence import Sequence
+from compiler.state.plan import CachePlan, pages_for
+from compiler.state.rows import PageMapping
 
 
 class Memory:

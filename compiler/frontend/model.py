@@ -11,21 +11,21 @@ import jax
 import numpy as np
 
 from compiler.devices import bytes_per_device
+from compiler.engine.edits import edited_weights
+from compiler.engine.engine import Call, Engine, News
+from compiler.engine.lockstep import LockstepEngine
+from compiler.engine.nonfinite import likely_cause
+from compiler.engine.programs import Scored
+from compiler.engine.sequence import Sequence
 from compiler.errors import NumericalError, RequestError, warn
+from compiler.frontend.chat import Messages, render_chat
+from compiler.frontend.reply import Reply
+from compiler.frontend.request import Completion, Piece, Sampling
+from compiler.frontend.tokenizer import Vocabulary
 from compiler.lifecycle import refuse_fork, using_jax
 from compiler.lower.program import Program, Weights
 from compiler.progress import progress
 from compiler.quoting import quote
-from compiler.runtime.chat import Messages, render_chat
-from compiler.runtime.edits import edited_weights
-from compiler.runtime.engine import Call, Engine, News
-from compiler.runtime.lockstep import LockstepEngine
-from compiler.runtime.nonfinite import likely_cause
-from compiler.runtime.programs import Scored
-from compiler.runtime.reply import Reply
-from compiler.runtime.request import Completion, Piece, Sampling
-from compiler.runtime.sequence import Sequence
-from compiler.runtime.vocabulary import Vocabulary
 from compiler.token_ids import as_python_scalar, as_token_ids, is_integer
 
 type Prompt = str | Items[int]

@@ -14,8 +14,8 @@ import jinja2.ext
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
 from compiler.errors import CheckpointError, RequestError
+from compiler.frontend.tokenizer import Vocabulary
 from compiler.quoting import quote
-from compiler.runtime.vocabulary import Vocabulary
 
 type Messages = Sequence[Mapping[str, Any]]
 

@@ -1,4 +1,4 @@
-"""The shape of a mesh of devices, and the cuts that give each device its part of a parameter."""
+"""The shape of a mesh of devices, and how a parameter is sharded over it."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -9,7 +9,7 @@ AXES: tuple[Axis, ...] = ("expert", "tensor")
 
 
 class MeshShape(NamedTuple):
-    """`tensor` comes last, so that the devices which exchange the most are neighbours."""
+    """`tensor` comes last, so that the devices which communicate the most are neighbours."""
 
     expert: int = 1
     tensor: int = 1
@@ -23,7 +23,7 @@ class MeshShape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cut:
+class Shard:
     """Devices along `axis` take equal parts of one dimension in turn. Whatever lies past its end is zeros."""
 
     dimension: int

@@ -7,9 +7,9 @@ rings held at a page boundary: a full page never changes, so nothing is copied. 
 from collections import OrderedDict
 from typing import NamedTuple
 
-from compiler.kv.plan import CHECKPOINTS_PER_SEQUENCE, CachePlan
-from compiler.runtime.pages import PagePool
-from compiler.runtime.sequence import Sequence
+from compiler.engine.pages import PagePool
+from compiler.engine.sequence import Sequence
+from compiler.state.plan import CHECKPOINTS_PER_SEQUENCE, CachePlan
 
 type Rings = list[list[int]]
 

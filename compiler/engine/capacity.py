@@ -1,11 +1,11 @@
 """Checks that a program fits its devices, before anything is downloaded or allocated."""
 
 from compiler.devices import bytes_per_device
+from compiler.engine.programs import Programs
 from compiler.errors import CapabilityError
 from compiler.lower.buckets import Buckets
 from compiler.lower.program import Program
 from compiler.quoting import visible
-from compiler.runtime.programs import Programs
 
 
 def sampler_bytes(program: Program) -> int:

@@ -11,9 +11,9 @@ from collections.abc import Generator
 
 import numpy as np
 
+from compiler.engine.engine import Call, Engine, News
 from compiler.errors import CapabilityError, RequestError
 from compiler.lower.program import Program, Weights
-from compiler.runtime.engine import Call, Engine, News
 
 
 class LockstepEngine(Engine):

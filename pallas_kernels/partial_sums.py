@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 
-class Terms(NamedTuple):
+class PartialSums(NamedTuple):
     values: jax.Array
     """`[terms, tokens, width]`."""
     shares: jax.Array | None = None

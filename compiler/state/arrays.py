@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from compiler.devices import EVERYWHERE, Devices
 from compiler.graph.ir import Cache
-from compiler.kv.plan import CachePlan
+from compiler.state.plan import CachePlan
 
 
 class KV(NamedTuple):

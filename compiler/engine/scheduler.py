@@ -3,10 +3,10 @@
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from compiler.kv.plan import MOST_BURST_ROWS
-from compiler.kv.rows import LAST_SAMPLED, PageMapping, Row
-from compiler.runtime.memory import Memory
-from compiler.runtime.sequence import Sequence
+from compiler.engine.cache_manager import Memory
+from compiler.engine.sequence import Sequence
+from compiler.state.plan import MOST_BURST_ROWS
+from compiler.state.rows import LAST_SAMPLED, PageMapping, Row
 
 
 @dataclass

@@ -18,16 +18,16 @@ from dataclasses import dataclass, field
 import jax
 import numpy as np
 
+from compiler.engine.cache_manager import Memory
+from compiler.engine.programs import Scored
+from compiler.engine.runner import Executor
+from compiler.engine.scheduler import Scheduler, Step
+from compiler.engine.sequence import Sequence
+from compiler.frontend.reply import Reply
+from compiler.frontend.request import Piece
 from compiler.graph.ir import Route
 from compiler.lifecycle import begin_exit, is_forked, refuse_fork, using_jax
 from compiler.lower.program import Program, Weights
-from compiler.runtime.executor import Executor
-from compiler.runtime.memory import Memory
-from compiler.runtime.programs import Scored
-from compiler.runtime.reply import Reply
-from compiler.runtime.request import Piece
-from compiler.runtime.scheduler import Scheduler, Step
-from compiler.runtime.sequence import Sequence
 
 _POLL_SECONDS = 0.1
 _WORKER_NAME = "specjit engine"

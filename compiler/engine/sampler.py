@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from compiler.runtime.request import Sampling
-from compiler.runtime.sequence import Sequence
+from compiler.engine.sequence import Sequence
+from compiler.frontend.request import Sampling
 
 _RADIX_BITS = 4
 _NO_SLOT = 2**31 - 1

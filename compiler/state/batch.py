@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from compiler.kv.plan import CachePlan
-from compiler.kv.rows import Bucket, PageMapping, Row
+from compiler.state.plan import CachePlan
+from compiler.state.rows import Bucket, PageMapping, Row
 
 _NO_TABLE = np.iinfo(np.int32).max
 

@@ -1,8 +1,8 @@
 """Gathers one request's reply, and decides where it ends."""
 
-from compiler.runtime.request import Completion, FinishReason, Piece, Sampling
-from compiler.runtime.transcript import Transcript
-from compiler.runtime.vocabulary import Vocabulary
+from compiler.frontend.detokenizer import Transcript
+from compiler.frontend.request import Completion, FinishReason, Piece, Sampling
+from compiler.frontend.tokenizer import Vocabulary
 
 
 class Reply:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from compiler.errors import CapabilityError
 from compiler.graph.ir import Cache
-from compiler.kv.plan import (
+from compiler.state.plan import (
     BURST,
     CHECKPOINTS_PER_SEQUENCE,
     MOST_BURST_ROWS,

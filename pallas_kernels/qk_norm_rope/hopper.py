@@ -7,9 +7,9 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import hopper
 from pallas_kernels.fragments import load_rows, store_rows
-from pallas_kernels.heads.reference import Angles, HeadNorms
 from pallas_kernels.hopper import MMA_ROWS, Backend, Ref, along_rows
 from pallas_kernels.page_format import narrow
+from pallas_kernels.qk_norm_rope.reference import Angles, HeadNorms
 
 
 def rotate_and_store(

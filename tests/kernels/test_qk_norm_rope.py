@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.heads import HeadNorms, rotate_and_store
+from pallas_kernels.qk_norm_rope import HeadNorms, rotate_and_store
 
 
 @pytest.mark.parametrize(

@@ -6,15 +6,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from compiler.kv.arrays import KV
-from compiler.kv.batch import make_batch, mapping_room, pad_mappings
-from compiler.kv.plan import BURST, MOST_BURST_ROWS
-from compiler.kv.rows import Bucket
+from compiler.engine import sampler
+from compiler.engine.programs import MAPPINGS_PER_CALL, Burst, Handover, Key, Programs, Sampler, Scored, pack
+from compiler.engine.scheduler import Step
 from compiler.lower.buckets import Buckets
 from compiler.lower.program import Program, Weights
-from compiler.runtime import sampler
-from compiler.runtime.programs import MAPPINGS_PER_CALL, Burst, Handover, Key, Programs, Sampler, Scored, pack
-from compiler.runtime.scheduler import Step
+from compiler.state.arrays import KV
+from compiler.state.batch import make_batch, mapping_room, pad_mappings
+from compiler.state.plan import BURST, MOST_BURST_ROWS
+from compiler.state.rows import Bucket
 
 BURSTING_PLATFORMS = {"gpu"}
 """Elsewhere a launch is cheap beside a step, and the empty turns at a reply's end are not."""

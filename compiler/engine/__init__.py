@@ -1,0 +1,1 @@
+"""Continuous batching over token ids: scheduling, the prefix cache, running steps and sampling."""

@@ -1,0 +1,1 @@
+"""What callers use: prompts, chats and text, over the engine."""

@@ -1,0 +1,1 @@
+"""The typed graph that a spec becomes. Nothing here imports JAX."""

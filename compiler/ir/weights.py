@@ -1,0 +1,81 @@
+"""A spec's parameters, and how the arrays of a program are made from them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+from compiler.ir.mesh import AXES, Axis, Shard
+
+type Shape = tuple[int, ...]
+type Format = Literal["dense", "mxfp4"]
+
+
+class Init(NamedTuple):
+    """The distribution of a parameter's random values."""
+
+    mean: float = 0.0
+    deviation: float = 0.0
+    damped: bool = False
+    """It writes to the residual stream, so its deviation shrinks with the number of layers."""
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A learned array, or one device's shard of it. Matrices are `[out, in]`, or `[expert, out, in]`."""
+
+    path: str | None
+    """Inside a block it is relative, unless it starts with a slash. None stands for zeros, as for an absent bias."""
+    shape: Shape
+    """Of the part that one device holds."""
+    init: Init = field(default_factory=Init)
+    experts: bool = False
+    """Its first axis counts experts."""
+    heads: int | None = None
+    """How many heads its outputs form, if they form any."""
+    shards: tuple[Shard, ...] = ()
+
+    @property
+    def whole_shape(self) -> Shape:
+        wholes = {shard.dimension: shard.whole for shard in self.shards}
+        return tuple(wholes.get(dimension, size) for dimension, size in enumerate(self.shape))
+
+    def starts(self, position: Mapping[Axis, int]) -> list[int]:
+        """Where the shard begins in each dimension, for the device at this position in the mesh."""
+        parts = {shard.dimension: position[shard.axis] // shard.copies for shard in self.shards}
+        return [parts.get(dimension, 0) * size for dimension, size in enumerate(self.shape)]
+
+
+@dataclass(frozen=True)
+class Weight:
+    """How one array of the program is made from parameters. Several are joined along their outputs."""
+
+    sources: tuple[Parameter, ...]
+    dtype: Literal["model", "float32"] = "model"
+    format: Format = "dense"
+    offset: float = 0.0
+    """Added to every value."""
+    interleaved: bool = False
+    """Its two sources alternate as gate and up, instead of following each other."""
+
+    @property
+    def experts(self) -> bool:
+        """It has a leading axis of experts, and is padded to the matmul kernel's alignment."""
+        return self.sources[0].experts
+
+    @property
+    def name(self) -> str:
+        return "+".join(source.path or "0" for source in self.sources)
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        """Those of the mesh along which devices hold different arrays."""
+        sharded = {shard.axis for source in self.sources for shard in source.shards}
+        return tuple(axis for axis in AXES if axis in sharded)
+
+    def within(self, block: str) -> "Weight":
+        """With the full paths that its parameters have in that block."""
+
+        def absolute(path: str | None) -> str | None:
+            return path and (path[1:] if path.startswith("/") else f"{block}.{path}")
+
+        return replace(self, sources=tuple(replace(source, path=absolute(source.path)) for source in self.sources))

@@ -1,1 +1,0 @@
-"""Serves requests: page accounting, prefix reuse, scheduling, sampling and text."""
