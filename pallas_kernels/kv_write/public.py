@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from pallas_kernels.hopper import Backend, is_hopper
-from pallas_kernels.kv_write import write_slots
+from pallas_kernels.kv_write import unsupported_reason, write_slots
 
 type Caches = tuple[jax.Array, jax.Array]
 
