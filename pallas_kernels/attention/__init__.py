@@ -59,5 +59,5 @@ def paged_attention(
     operands = queries, keys, values, tables, rows, sinks
     if backend is Backend.XLA:
         return reference.attend(*operands, scores=scores, decode=decode)
-    tiling = tiling or choose_tiling(queries, keys, values, rows=len(rows), window=scores.window, decode=decode)
+    tiling = tiling or choose_tiling(queries, keys, values, rows=len(rows), window=scores.most_keys, decode=decode)
     return hopper.attend(*operands, scores=scores, decode=decode, tiling=tiling, backend=backend)

@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import hopper
-from pallas_kernels.attention.problem import COUNT, FIRST, LENGTH, TABLE, Scores, cut_into_tiles
+from pallas_kernels.attention.problem import COUNT, FIRST, LENGTH, TABLE, Scores, chunk_start, cut_into_tiles
 from pallas_kernels.fragments import load_rows, store_rows
 from pallas_kernels.hopper import MMA_ROWS, Backend, Ref, Stages, along_rows, divide
 
@@ -76,6 +76,7 @@ def attend(
     if tiling.fold_heads:
         keys, values = (cache.reshape(len(cache), -1, 1, cache.shape[3]) for cache in (keys, values))
         scores = replace(scores, window=scores.window and scores.window * fold)
+        scores = replace(scores, chunk=scores.chunk and scores.chunk * fold)
     tokens, heads, key_dim = queries.shape
     pages, page, kv_heads, value_dim = values.shape
     dtype, group, consumers = queries.dtype, heads // kv_heads, tiling.warpgroups
@@ -97,6 +98,8 @@ def attend(
             first, count, length, table = (gmem["tiles"][tile, column] for column in (FIRST, COUNT, LENGTH, TABLE))
             length *= fold
             oldest = jnp.maximum(length - count + 1 - scores.window, 0) if scores.window else jnp.int32(0)
+            if scores.chunk:
+                oldest = jnp.maximum(oldest, chunk_start(length - count, scores.chunk))
             oldest -= lax.rem(oldest, piece)
             steps = lax.div(length - oldest + (tiling.keys - 1), tiling.keys)
             share = lax.div(steps + (tiling.splits - 1), tiling.splits)
@@ -171,7 +174,7 @@ def attend(
                 if fold > 1:
                     key_head = lax.rem(hopper.iota(logits.shape, 1), fold)
                     logits = jnp.where(key_head == along_rows(lax.div(member, group // fold), logits), logits, -jnp.inf)
-                logits = _hide(logits, earliest - first_key, token, count, scores.window)
+                logits = _hide(logits, earliest, first_key, token, count, scores)
                 state = _accumulate(state, logits, factor, value_slots.at[slot])
                 stages.release(slot)
                 return state
@@ -258,19 +261,27 @@ def _logits(queries: Ref, keys: Ref, scores: Scores) -> tuple[jax.Array, float]:
     return logits, scores.scale * LOG2_E
 
 
-def _hide(logits: jax.Array, lead: jax.Array, token: jax.Array, count: jax.Array, window: int | None) -> jax.Array:
-    """Mask the keys that a query cannot see. The first query lies `lead` positions after the first key."""
+def _hide(
+    logits: jax.Array, earliest: jax.Array, first_key: jax.Array, token: jax.Array, count: jax.Array, scores: Scores
+) -> jax.Array:
+    """Mask the keys that a query cannot see. The first query has the position `earliest`."""
+    lead = earliest - first_key
+    window = scores.window
 
     def mask(logits: jax.Array) -> jax.Array:
         key, own = hopper.iota((MMA_ROWS, logits.shape[1]), 1), token + lead
         visible = key <= along_rows(own, logits)
         if window:
             visible &= key > along_rows(own - window, logits)
+        if scores.chunk:
+            visible &= key >= along_rows(chunk_start(token + earliest, scores.chunk) - first_key, logits)
         return jnp.where(visible, logits, -jnp.inf)
 
     on_an_edge = lead < logits.shape[1] - 1
     if window:
         on_an_edge |= lead + count > window
+    if scores.chunk:
+        on_an_edge |= chunk_start(earliest + count - 1, scores.chunk) > first_key
     return lax.cond(on_an_edge, mask, lambda logits: logits, logits)
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 # The columns of the int32 array that describes a step's rows, or tiles of them.
 FIRST = 0  # Where the row's queries start among the packed tokens.
@@ -19,6 +20,17 @@ class Scores:
     scale: float
     window: int | None = None
     soft_cap: float | None = None
+    chunk: int | None = None
+    """Chunked attention: a query sees only the keys in its own run of this many positions."""
+
+    @property
+    def most_keys(self) -> int | None:
+        """How many keys one query can see, if that is bounded."""
+        return min((limit for limit in (self.window, self.chunk) if limit), default=None)
+
+
+def chunk_start(position: jax.Array, chunk: int) -> jax.Array:
+    return position - lax.rem(position, jnp.int32(chunk))
 
 
 def cut_into_tiles(rows: jax.Array, tokens: int, size: int) -> tuple[jax.Array, jax.Array]:

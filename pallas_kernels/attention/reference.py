@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.attention.problem import COUNT, FIRST, Scores, cut_into_tiles
+from pallas_kernels.attention.problem import COUNT, FIRST, Scores, chunk_start, cut_into_tiles
 from pallas_kernels.page_format import widen
 
 QUERIES_PER_TILE = 128
@@ -64,6 +64,8 @@ def _attend_tiles(
     q = q.reshape(len(tiles), size, kv_heads, -1, q.shape[-1]).transpose(0, 2, 3, 1, 4)
     position = (length - count + jnp.arange(size))[..., None]
     oldest = jnp.maximum(length - count + 1 - scores.window, 0) if scores.window else jnp.zeros_like(length)
+    if scores.chunk:
+        oldest = jnp.maximum(oldest, chunk_start(length - count, scores.chunk))
     first_page = oldest // page
 
     def step(index: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
@@ -80,6 +82,8 @@ def _attend_tiles(
             logits = scores.soft_cap * jnp.tanh(logits / scores.soft_cap)
         distance = position - key[:, None]
         visible = (distance >= 0) & (distance < scores.window) if scores.window else distance >= 0
+        if scores.chunk:
+            visible &= key[:, None] >= chunk_start(position, scores.chunk)
         logits = jnp.where(visible[:, None, None], logits, -jnp.inf)
         new_peak = jnp.maximum(peak, logits.max(-1, keepdims=True))
         decay, weights = jnp.exp(peak - new_peak), jnp.exp(logits - new_peak)

@@ -71,7 +71,7 @@ def route(
     return sort_into_tiles(own.among(choices) if own else choices, shares, own.count if own else experts, width)
 
 
-@functools.partial(jax.jit, static_argnames=("activation", "dtype", "backend"))
+@functools.partial(jax.jit, static_argnames=("activation", "dtype", "scale_input", "backend"))
 def routed_experts(
     inputs: jax.Array,
     routes: Routes,
@@ -80,15 +80,21 @@ def routed_experts(
     *,
     activation: Activation,
     dtype: jnp.dtype | None = None,
+    scale_input: bool = False,
     backend: Backend,
 ) -> PartialSums:
     """Each of `[tokens, hidden]` through each of its experts. If gated, `up` has the gate's rows interleaved.
 
-    The terms are in `dtype`, which defaults to that of the inputs.
+    The terms are in `dtype`, which defaults to that of the inputs. With `scale_input`, a routing weight multiplies the
+    expert's input instead of its output. Either way, a route of weight 0 adds nothing.
     """
-    (tokens, hidden), top_k = inputs.shape, len(routes.shares)
+    (tokens, hidden), top_k = inputs.shape, len(routes.weights)
     inputs = jnp.pad(inputs, ((0, 0), (0, up.sizes[1] - hidden)))
     inputs = inputs[None] if routes.sources is None else inputs.at[routes.sources].get(mode="promise_in_bounds")
+    weights = routes.weights
+    if scale_input:
+        inputs = _scale_rows(inputs, routes, tokens)
+        weights = (weights != 0).astype(weights.dtype)
     tiled = len(routes.targets), inputs.shape[1]
     inner = grouped_matmul(
         inputs, up, routes.tiles, None, rows=tiled[0] * tiled[1], activation=activation, backend=backend
@@ -97,4 +103,12 @@ def routed_experts(
     outer = grouped_matmul(
         inner, down, routes.tiles, routes.targets, rows=top_k * tokens, dtype=dtype, split=True, backend=backend
     )
-    return PartialSums(outer.reshape(-1, tokens, outer.shape[-1])[..., :hidden], routes.shares)
+    return PartialSums(outer.reshape(-1, tokens, outer.shape[-1])[..., :hidden], weights)
+
+
+def _scale_rows(inputs: jax.Array, routes: Routes, tokens: int) -> jax.Array:
+    """Multiply each row of `[tiles or 1, width, hidden]` by its routing weight. Tiles then share no inputs."""
+    weight_of_route = routes.weights[:, :tokens].ravel()
+    # A row that serves no route may get any weight: its result is never stored.
+    weight_of_row = weight_of_route.at[routes.targets[:, : inputs.shape[1]]].get(mode="clip")
+    return (inputs * weight_of_row[..., None]).astype(inputs.dtype)

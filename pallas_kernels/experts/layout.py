@@ -15,7 +15,7 @@ class Routes(NamedTuple):
     """`[tiles, width or more]`: the route, `choice * tokens + token`, that each row of each tile serves, or -1."""
     sources: jax.Array | None
     """`[tiles, width]`: the token in each row. None if every tile holds all the tokens, in order."""
-    shares: jax.Array
+    weights: jax.Array
     """`[top_k, tokens or more]`: the weight of each route, and 0 where there is none."""
     touched: jax.Array
     """Its first element counts the distinct experts."""

@@ -57,7 +57,7 @@ def add_normalize(
         gain, shift = load(gmem["weight"]), bias is not None and load(gmem["bias"])
         total = load(gmem["residual"].at[token])
         for index in range(len(terms.values)):
-            share = None if terms.shares is None else gmem["shares"][index % len(terms.shares), token]
+            share = None if terms.weights is None else gmem["shares"][index % len(terms.weights), token]
             total = _each(functools.partial(_add_term, share), total, load(gmem["terms"].at[index, token]))
 
         mean = add_up(total) / norm.size if norm.centered else 0.0
@@ -80,7 +80,7 @@ def add_normalize(
     name = "add_norm_project" if projection else "add_norm"
     launch = hopper.launch(kernel, name, backend, blocks=used * sharers, warpgroups=1, out_type=out_type)
     vectors = {"residual": residual, "terms": terms.values, "weight": weight, "bias": bias, "projection": matrix}
-    return tuple(launch(vectors | {"shares": terms.shares, "offsets": offsets}))
+    return tuple(launch(vectors | {"shares": terms.weights, "offsets": offsets}))
 
 
 def _each(function: Callable[..., jax.Array], *vectors: _Runs) -> _Runs:

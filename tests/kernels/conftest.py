@@ -1,9 +1,10 @@
 import pytest
 
 from pallas_kernels.hopper import Backend
+from tests.kernels.backends import HOPPER
 
 
-@pytest.fixture(params=[Backend.XLA, Backend.INTERPRETER, pytest.param(Backend.HOPPER, marks=pytest.mark.gpu)])
+@pytest.fixture(params=[Backend.XLA, Backend.INTERPRETER, HOPPER])
 def backend(request, capfd, monkeypatch):
     """Every case runs on the twin, in the interpreter, and on hardware. The interpreter prints the races it finds."""
     if request.param is Backend.INTERPRETER:  # It runs blocks one by one, and has no chip to fill with splits.

@@ -7,6 +7,7 @@ import pytest
 from pallas_kernels.attention import Scores, paged_attention, unsupported_reason
 from pallas_kernels.attention.hopper import Tiling
 from pallas_kernels.hopper import Backend
+from tests.kernels.backends import slow_in_the_interpreter
 
 
 @dataclasses.dataclass
@@ -19,6 +20,7 @@ class Case:
     page: int = 16
     window: int | None = None
     soft_cap: float | None = None
+    chunk: int | None = None
     sinks: bool = False
     dtype: str = "bfloat16"
     kv_dtype: str | None = None
@@ -53,6 +55,16 @@ CASES = {
     "chunk fp8 values": Case([(20, 140)], value_dtype="float8_e4m3fn"),
 }
 
+CHUNKED_ATTENTION = {
+    "decode": Case([(1, 200), (0, 0), (1, 201), (1, 290), (1, 7)], chunk=100),
+    "folded and split": Case(
+        [(1, 140), (1, 76)], kv_heads=2, chunk=75, sinks=True, tiling=Tiling(1, 64, 2, splits=2, fold_heads=True)
+    ),
+    "across a boundary": Case([(20, 310)], chunk=150, tiling=Tiling(2, 64, 2, splits=2)),
+    "many in a tile": Case([(1, 33), (23, 60)], group=5, chunk=3),
+    "in a window": Case([(40, 130)], group=2, chunk=50, window=21),
+}
+
 
 def dense_attention(q, k, v, sinks, case):
     """Float64, unpaged, straight from the definition."""
@@ -61,7 +73,11 @@ def dense_attention(q, k, v, sinks, case):
     if case.soft_cap:
         logits = case.soft_cap * np.tanh(logits / case.soft_cap)
     distance = np.arange(len(k) - len(q), len(k))[:, None] - np.arange(len(k))
-    weights = np.exp(logits) * ((distance >= 0) & (distance < (case.window or np.inf)))
+    visible = (distance >= 0) & (distance < (case.window or np.inf))
+    if case.chunk:
+        chunks = np.arange(len(k)) // case.chunk
+        visible &= chunks[-len(q) :, None] == chunks
+    weights = np.exp(logits) * visible
     total = weights.sum(-1, keepdims=True) + (0 if sinks is None else np.exp(sinks)[:, None, None])
     return np.einsum("hqk,khd->qhd", weights / total, v)
 
@@ -85,7 +101,10 @@ def paged_problem(case):
             random.normal(size=(length, *cache.shape[2:])).astype(dtype).astype(float)
             for cache, dtype in zip(caches, dtypes, strict=True)
         )
-        for entry in range(max(0, length - count + 1 - (case.window or length)) // case.page, -(-length // case.page)):
+        oldest = max(0, length - count + 1 - (case.window or length))
+        if case.chunk:
+            oldest = max(oldest, (length - count) // case.chunk * case.chunk)
+        for entry in range(oldest // case.page, -(-length // case.page)):
             tables[table, entry] = page = free.pop()
             for cache, fresh in zip(caches, (k, v), strict=True):
                 part = fresh[entry * case.page :][: case.page]
@@ -98,18 +117,28 @@ def paged_problem(case):
 
 
 def run(case, operands, backend):
-    scores = Scores(case.key_dim**-0.5, case.window, case.soft_cap)
+    scores = Scores(case.key_dim**-0.5, case.window, case.soft_cap, case.chunk)
     decode = all(count <= 1 for count, _ in case.rows)
     return paged_attention(*operands, scores=scores, decode=decode, backend=backend, tiling=case.tiling)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_agrees_with_dense_attention_and_with_its_twin(name, backend):
-    operands, expected = paged_problem(CASES[name])
-    result = np.asarray(run(CASES[name], operands, backend), float)
+def check_attention(case, backend):
+    operands, expected = paged_problem(case)
+    result = np.asarray(run(case, operands, backend), float)
     np.testing.assert_allclose(result, expected, atol=0.012, rtol=0.01)
-    twin = np.asarray(run(CASES[name], operands, Backend.XLA), float)
-    np.testing.assert_allclose(result, twin, atol=0.012, rtol=0.01)
+    reference = np.asarray(run(case, operands, Backend.XLA), float)
+    np.testing.assert_allclose(result, reference, atol=0.012, rtol=0.01)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_agrees_with_dense_attention_and_with_the_jax_reference(name, backend):
+    check_attention(CASES[name], backend)
+
+
+@slow_in_the_interpreter
+@pytest.mark.parametrize("name", CHUNKED_ATTENTION)
+def test_chunked_attention(name, backend):
+    check_attention(CHUNKED_ATTENTION[name], backend)
 
 
 @pytest.mark.gpu
@@ -122,6 +151,8 @@ def test_agrees_with_dense_attention_and_with_its_twin(name, backend):
         Case([(1, 40 * row + 1) for row in range(20)], kv_heads=8, value_dtype="float8_e4m3fn"),
         Case([(1, 900), (700, 1500), (333, 333)], kv_heads=8, sinks=True, window=128),
         Case([(1, 900), (700, 1500), (333, 333)], kv_heads=8, group=4, key_dim=128, value_dim=128),
+        Case([(1, 40 * row + 1) for row in range(70)], kv_heads=8, group=5, key_dim=128, value_dim=128, chunk=1000),
+        Case([(1, 900), (700, 1500), (333, 333)], kv_heads=8, group=5, key_dim=128, value_dim=128, chunk=512),
     ],
 )
 def test_blocks_that_take_many_items(case):

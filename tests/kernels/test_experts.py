@@ -7,6 +7,7 @@ from pallas_kernels.experts import Router, routed_experts
 from pallas_kernels.hopper import Backend
 from pallas_kernels.matmul import Activation, Matrices, Tiles, grouped_matmul, mxfp4
 from pallas_kernels.matmul.problem import interleave
+from tests.kernels.backends import slow_in_the_interpreter
 from tests.kernels.routing import route_for
 
 FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -37,7 +38,20 @@ def random_matrices(random, experts, outputs, inputs, storage, *, gated=False):
     return Matrices(jax.vmap(mxfp4.pack)(*stored) if storage == "mxfp4" else stored[0], bias), dense
 
 
-def check_experts(backend, storage, choices, *, experts=4, hidden=128, width=64, dtype="bfloat16", gated=True):
+def check_experts(
+    backend,
+    storage,
+    choices,
+    *,
+    experts=4,
+    hidden=128,
+    width=64,
+    dtype="bfloat16",
+    gated=True,
+    scale_input=False,
+    used=None,
+):
+    used = used or len(choices)
     random = np.random.default_rng(1)
     up, first = random_matrices(random, experts, width, hidden, storage, gated=gated)
     down, [(down_weight, down_bias)] = random_matrices(random, experts, hidden, width, storage)
@@ -47,22 +61,30 @@ def check_experts(backend, storage, choices, *, experts=4, hidden=128, width=64,
     expected = np.zeros(inputs.shape)
     for expert in range(experts):
         tokens, choice = np.nonzero(choices == expert)
-        gate, *rest = (np.asarray(inputs, float)[tokens] @ w[expert].T + b[expert] for w, b in first)
+        rows = np.asarray(inputs, float)[tokens]
+        routing_weights = weights[tokens, choice, None]
+        if scale_input:
+            rows = (rows * routing_weights).astype(inputs.dtype).astype(float)
+            routing_weights = 1
+        gate, *rest = (rows @ w[expert].T + b[expert] for w, b in first)
         if gated:
             assert gate.size == 0 or (gate.max() > 7 and rest[0].min() < -7), "the test must reach the clamp"
             gate = np.minimum(gate, 7)
             inner = gate / (1 + np.exp(-1.702 * gate)) * (np.clip(rest[0], -7, 7) + 1)
         else:
             inner = np.maximum(gate, 0) ** 2
-        expected[tokens] += weights[tokens, choice, None] * (inner @ down_weight[expert].T + down_bias[expert])
+        expected[tokens] += routing_weights * (inner @ down_weight[expert].T + down_bias[expert])
 
     activation = CLAMPED if gated else Activation("relu2", gated=False)
     logits, router = np.full((len(choices), experts), -20, np.float32), Router(choices.shape[1], True, False)
     np.put_along_axis(logits, choices, np.log(weights / (1 - weights)), axis=1)
 
     def run(backend):
-        routes = route_for(backend, logits, None, choices[:, 0] >= 0, router=router, used=len(choices))
-        return routed_experts(inputs, routes, up, down, activation=activation, backend=backend).total()
+        routes = route_for(backend, logits, None, choices[:, 0] >= 0, router=router, used=used)
+        partials = routed_experts(
+            inputs, routes, up, down, activation=activation, scale_input=scale_input, backend=backend
+        )
+        return partials.total()
 
     result, twin = run(backend), run(Backend.XLA)
     for reference in (expected, np.asarray(twin)):
@@ -90,6 +112,16 @@ def test_padding_tokens_reach_no_expert(tokens, backend):
     choices = spread(tokens)
     choices[2:] = -1
     check_experts(backend, "mxfp4", choices, hidden=192)
+
+
+@slow_in_the_interpreter
+@pytest.mark.parametrize(
+    ("tokens", "used", "live"), [(8, 1, 1), (8, 8, 3), (12, 12, 10)], ids=["one token", "shared inputs", "sorted"]
+)
+def test_routing_weights_can_scale_the_inputs(tokens, used, live, backend):
+    choices = spread(tokens, 8)
+    choices[live:] = -1
+    check_experts(backend, "bfloat16", choices, experts=8, gated=False, scale_input=True, used=used)
 
 
 def test_ungated_float16(backend):

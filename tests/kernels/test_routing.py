@@ -12,7 +12,7 @@ def routed(router, logits, backend, *, bias=None, live=None, used=None, own=None
     tokens = len(logits)
     live = np.ones(tokens, bool) if live is None else live
     routes = route_for(backend, logits.astype(np.float32), bias, live, own, router=router, used=used or tokens)
-    weights, shares, groups = np.zeros(logits.shape), np.asarray(routes.shares), np.asarray(routes.tiles.groups)
+    weights, shares, groups = np.zeros(logits.shape), np.asarray(routes.weights), np.asarray(routes.tiles.groups)
     tiles = None if routes.tiles.used is None else routes.tiles.used[0]
     for tile, targets in enumerate(np.asarray(routes.targets)[:tiles]):
         for row in np.flatnonzero(targets >= 0):
