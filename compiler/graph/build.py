@@ -17,7 +17,7 @@ from pallas_kernels.norm import Norm
 
 
 def build_graph(spec: tree.Spec, formats: Mapping[str, ops.Format], mesh: MeshShape) -> Graph:
-    """`formats` overrides, by spec path, how experts are stored."""
+    """`formats` overrides, by parameter path, how experts are stored."""
     shapes = parameters(spec)
     layers = ((f"layers.{index}", layer) for index, layer in enumerate(spec.layers))
     blocks = []
@@ -99,7 +99,7 @@ class _BlockBuilder:
         logits = self.linear(f"{name}/router", x, "float32")
         bias = self.weights(f"{name}/router", roles=("selection_bias",))
         routes = self.node(f"{name}/route", ir.Route(_router(op.router)), [logits], op.router.top_k, "float32", bias)
-        packed = self.formats.get(f"{self.path}.{name}", op.format) == "mxfp4"
+        packed = self.formats.get(f"{self.path}.{name}.down.weight", op.format) == "mxfp4"
         weights = {}
         for stage, parts in (("up", ("gate", "up")[not op.activation.gated :]), ("down", ("down",))):
             for role in ("weight", "bias")[: 1 + op.bias]:

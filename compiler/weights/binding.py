@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from compiler.errors import CheckpointError, warn
+from compiler.ir.weights import Format
 from compiler.quoting import visible
-from compiler.spec.ops import Format, Moe
+from compiler.spec.parameters import parameters as parameters_of
 from compiler.spec.scheme import Layout
 from compiler.spec.tree import Spec
 from compiler.weights.checkpoint import Header, Shards, fetch_shards, find_shards, read_headers
@@ -32,7 +33,7 @@ class Binding:
     layout: str
     """The name of the layout that was recognised. Empty if the scheme has only one."""
     formats: dict[str, Format]
-    """How the experts are stored, by the path of each moe."""
+    """How the experts are stored, by the path of each of their matrices."""
     _parameters: dict[str, Encoded]
     _reader: Reader
 
@@ -64,7 +65,7 @@ class Fit:
         # Every process of a mesh compares all the rows, not just its own, so that all build the same program.
         for path, head in self._placement.stored_heads.items():
             table = parameters[table_path(spec)]
-            if is_copy(head, table, reader, spec):
+            if is_copy(head, table, reader, parameters_of(spec)[table_path(spec)].shape):
                 continue
             warn(
                 f"{self.files.name}: the head is tied to {one_line(tensors_of(table)[0])}, but the stored "
@@ -128,7 +129,7 @@ def _fit(spec: Spec, files: Files, shards: Shards) -> Fit:
         dtypes = {name: headers[name].dtype for name in best.misfits}
         refuse_tensors(files, dtypes, reads_packed=any(layout.packed for layout in spec.layouts))
         raise CheckpointError(_report(spec, files, best))
-    formats = {use.path: _format(use.path, best.placement) for use in spec.uses() if isinstance(use.op, Moe)}
+    formats = _formats(spec, best.placement)
     for remark in _remarks(files, shards, best.leftovers):
         warn(f"{files.name}: {remark}")
     return Fit(spec, files, best.layout.name, formats, headers, best.placement)
@@ -202,9 +203,15 @@ def _condensed(items: list[str]) -> list[str]:
     return lines if len(lines) <= _MOST_SHOWN else [*lines[:_MOST_SHOWN], "  ..."]
 
 
-def _format(moe: str, placement: Placement) -> Format:
-    matrices = (placement.parameters.get(f"{moe}.{name}.weight") for name in ("gate", "up", "down"))
-    formats = {matrix.format for matrix in matrices if matrix}
-    if len(formats) > 1:
-        raise CheckpointError(f"{moe}: the scheme mixes mxfp4 and dense matrices; an op's experts share one format")
-    return formats.pop()
+def _formats(spec: Spec, placement: Placement) -> dict[str, Format]:
+    formats: dict[str, Format] = {}
+    by_op: dict[str, Format] = {}
+    for path, parameter in parameters_of(spec).items():
+        if not parameter.experts or len(parameter.shape) != 3:
+            continue
+        formats[path] = placement.parameters[path].format
+        op = path.removesuffix(".weight").rpartition(".")[0]
+        if by_op.setdefault(op, formats[path]) != formats[path]:
+            mixed = " and ".join(sorted((by_op[op], formats[path]), reverse=True))
+            raise CheckpointError(f"{op}: the scheme mixes {mixed} matrices; an op's experts share one format")
+    return formats

@@ -63,7 +63,7 @@ class Encoded:
         if isinstance(decoded, Mxfp4Tensor):
             spans[-1] = slice(spans[-1].start // MXFP4_BLOCK, spans[-1].stop // MXFP4_BLOCK)
             return Mxfp4Tensor(*(array[*spans] for array in decoded))
-        return decoded[*spans]
+        return decoded[*spans, ...]
 
 
 def _cover(wanted: range, size: int, grain: int) -> range:

@@ -1,11 +1,12 @@
 """Applies a layout's rules to a spec: which tensors each parameter needs."""
 
+import math
 import re
 from dataclasses import dataclass, replace
 
-from compiler.ir.weights import Shape
-from compiler.spec.ops import Attention, Embedding, LmHead, Moe, Op
-from compiler.spec.parameters import parameter_shapes
+from compiler.ir.weights import Parameter
+from compiler.spec.ops import Embedding, LmHead
+from compiler.spec.parameters import parameters as parameters_of
 from compiler.spec.scheme import Layout, Rule
 from compiler.spec.tree import Spec
 from compiler.weights.encodings import Encoded, MisfitError, mxfp4_blocks, packed_words
@@ -36,21 +37,19 @@ class _Match:
 
 
 def place(spec: Spec, layout: Layout, names: TensorNames) -> Placement:
-    shapes = parameter_shapes(spec)
-    ops = {use.path: use.op for use in spec.uses() if isinstance(use.op, Attention | Moe | LmHead)}
-    tied = [path for path, op in ops.items() if isinstance(op, LmHead) and op.tied]
+    wanted = dict(parameters_of(spec))
+    tied = [use.path for use in spec.uses() if isinstance(use.op, LmHead) and use.op.tied]
     for path in tied:
         match = _match(f"{path}.weight", layout, names)
         if match and _holds_values(names, match.name):
-            shapes[f"{path}.weight"] = (spec.vocab, spec.hidden)
+            wanted[f"{path}.weight"] = wanted[table_path(spec)]
 
     parameters: dict[str, Encoded] = {}
     problems = []
     claimed: dict[str, str] = {}
-    for path in shapes:
-        owner = ".".join(path.split(".")[: 3 if _LAYER.match(path) else 2])
+    for path in wanted:
         try:
-            encoded = _encoded(path, ops.get(owner), shapes, layout, names)
+            encoded = _encoded(path, wanted, layout, names)
         except MisfitError as misfit:
             problems.append(f"{path}: {misfit}")
             continue
@@ -104,34 +103,40 @@ def _match(path: str, layout: Layout, names: TensorNames) -> _Match | None:
     return None
 
 
-def _encoded(path: str, op: Op | None, shapes: dict[str, Shape], layout: Layout, headers: TensorNames) -> Encoded:
+def _encoded(path: str, wanted: dict[str, Parameter], layout: Layout, headers: TensorNames) -> Encoded:
     if (match := _match(path, layout, headers)) is None:
         raise MisfitError("the scheme names no tensor for it; add one under `tensors`")
     source = match.rule.source
-    experts = op.experts if isinstance(op, Moe) and path.split(".")[-2] in ("gate", "up", "down") else None
+    parameter = wanted[path]
+    experts = parameter.shape[0] if parameter.experts else None
     axis = 0 if experts is None else 1
     stacked = "{expert}" in match.name
     if stacked and experts is None:
         raise MisfitError("it has no experts; remove `{expert}` from its tensor's name")
     names = [match.name.replace("{expert}", str(i)) for i in range(experts if experts and stacked else 1)]
-    rows = _rows(path, match, op, shapes, axis)
-    whole = Extraction(tuple(names), stacked, experts, rows, shapes[path][axis + 1 :], source.transpose)
-    if whole.row_shape and source.mxfp4:
+    rows = _rows(path, match, wanted, axis)
+    whole = Extraction(tuple(names), stacked, experts, rows, parameter.shape[axis + 1 :], source.transpose)
+    if len(whole.row_shape) == 1 and source.mxfp4:
         return mxfp4_blocks(whole, source.mxfp4)
-    if whole.row_shape and layout.packed:
+    if len(whole.row_shape) == 1 and layout.packed:
         return packed_words(whole, layout.packed, headers)
     return Encoded((whole,))
 
 
-def _rows(path: str, match: _Match, op: Op | None, shapes: dict[str, Shape], axis: int) -> Rows:
-    if absent := [part for part in match.parts if part not in shapes]:
+def _rows(path: str, match: _Match, wanted: dict[str, Parameter], axis: int) -> Rows | None:
+    if absent := [part for part in match.parts if part not in wanted]:
         raise MisfitError(f"it shares a tensor with {absent[0]}, which the spec does not have")
-    sizes = tuple(shapes[part][axis] for part in match.parts)
+    parts = [wanted[part] for part in match.parts]
+    if any(len(part.shape) <= axis for part in parts):
+        if len(parts) > 1:
+            raise MisfitError("a scalar has no axis to `split`")
+        return None
+    sizes = tuple(part.shape[axis] for part in parts)
     match match.rule.source.split:
-        case "per_head" if isinstance(op, Attention):
-            groups = op.key_heads
+        case "per_head" if all(part.heads for part in parts):
+            groups = math.gcd(*(part.heads or 0 for part in parts))
         case "per_head":
-            raise MisfitError("only attention can be split `per_head`")
+            raise MisfitError("only outputs that form heads can be split `per_head`")
         case "alternating":
             groups = max(sizes)
         case _:

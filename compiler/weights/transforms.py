@@ -40,20 +40,22 @@ class Extraction:
     """One tensor, or one for each expert."""
     stacked: bool
     experts: int | None
-    rows: Rows
+    rows: Rows | None
+    """None for a scalar."""
     row_shape: Shape
     transpose: bool
     dtypes: tuple[str, ...] = FLOATS
 
     @property
     def stored_shape(self) -> Shape:
-        matrix = (sum(self.rows.sizes), *self.row_shape)
+        matrix = (sum(self.rows.sizes), *self.row_shape) if self.rows else ()
         leading = () if self.experts is None or self.stacked else (self.experts,)
-        return leading + (matrix[::-1] if self.transpose else matrix)
+        return leading + (matrix[:-2] + matrix[-2:][::-1] if self.transpose else matrix)
 
     @property
     def shape(self) -> Shape:
-        return *(() if self.experts is None else (self.experts,)), self.rows.sizes[self.rows.part], *self.row_shape
+        experts = () if self.experts is None else (self.experts,)
+        return (*experts, self.rows.sizes[self.rows.part], *self.row_shape) if self.rows else experts
 
     def read(self, reader: Reader, window: Sequence[slice]) -> np.ndarray:
         """A view of the file where that is possible.
@@ -75,7 +77,10 @@ class Extraction:
             stack[index] = matrix
         return stack
 
-    def _cut(self, tensor: np.ndarray, experts: tuple[slice, ...], rows: slice, *columns: slice) -> np.ndarray:
+    def _cut(self, tensor: np.ndarray, experts: tuple[slice, ...], *window: slice) -> np.ndarray:
+        if self.rows is None:
+            return tensor[*experts, ...]
+        rows, *columns = window
         if self.transpose and self.row_shape:
             tensor = tensor.swapaxes(-1, -2)
         return tensor[*experts, self.rows.stored(rows), *columns]

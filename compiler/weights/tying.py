@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from compiler.ir.weights import Shape
 from compiler.spec.tree import Block, Residual, Spec, Sum, Use
 from compiler.weights.encodings import Encoded
 from compiler.weights.reader import Reader
@@ -11,10 +12,11 @@ from compiler.weights.reader import Reader
 _CHUNK_VALUES = 1 << 22
 
 
-def is_copy(head: Encoded, table: Encoded, reader: Reader, spec: Spec) -> bool:
+def is_copy(head: Encoded, table: Encoded, reader: Reader, shape: Shape) -> bool:
     """Whether all rows are equal, once one side is rounded to the other's type. A few are in memory at a time."""
-    step = max(1, _CHUNK_VALUES // spec.hidden)
-    for start in range(0, spec.vocab, step):
+    rows, columns = shape
+    step = max(1, _CHUNK_VALUES // columns)
+    for start in range(0, rows, step):
         window = [slice(start, start + step), slice(None)]
         head_rows = np.asarray(head.read(reader, window))
         table_rows = np.asarray(table.read(reader, window))

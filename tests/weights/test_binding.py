@@ -157,7 +157,8 @@ def test_a_literal_spec_finds_its_scheme_from_another_folder(bound, tmp_path):
 def test_both_gpt_oss_layouts_hold_the_same_parameters(gpt_oss, tmp_path):
     spec = load_spec(gpt_oss)
     packed, dense = bind(spec, locate(gpt_oss)), bind(spec, locate(tiny.gpt_oss(dense=True).write(tmp_path / "dense")))
-    assert packed.formats == {f"layers.{i}.experts": "mxfp4" for i in range(4)}
+    matrices = [f"layers.{i}.experts.{part}.weight" for i in range(4) for part in ("gate", "up", "down")]
+    assert packed.formats == dict.fromkeys(matrices, "mxfp4")
     assert dense.formats == dict.fromkeys(packed.formats, "dense")
     for path, shape in parameter_shapes(spec).items():
         value, expected = packed.read(path), dense.read(path)
