@@ -9,7 +9,7 @@ from compiler.engine.capacity import check_memory
 from compiler.environment import enable_compile_cache
 from compiler.errors import CapabilityError, CheckpointError, warn
 from compiler.frontend import model
-from compiler.frontend.tokenizer import Vocabulary, load_vocabulary
+from compiler.frontend.tokenizer import Tokenizer, load_tokenizer
 from compiler.lower.options import Requested, resolve_options
 from compiler.lower.program import Program
 from compiler.quoting import visible
@@ -98,7 +98,7 @@ def compile(
             "FP8 keys ruin a model whose keys have large offsets, as those of Qwen2 and Pythia do; check its quality, "
             'or use value_dtype="float8_e4m3fn" in place of kv_dtype, which leaves the keys as they are'
         )
-    vocabulary = _vocabulary(resolved, files, tokenizer)
+    loaded_tokenizer = _tokenizer(resolved, files, tokenizer)
     program = Program(resolved, settled, devices, checkpoint.formats if checkpoint else {})
     check_memory(program)  # Headers alone were read so far, so a model that is too large costs no download.
     binding = checkpoint.bind() if checkpoint else None
@@ -107,15 +107,15 @@ def compile(
         check_memory(program)
     recipes = program.graph.weights()
     if binding:
-        return Model(program, load_weights(recipes, binding, settled.dtype, devices), vocabulary)
-    return Model(program, random_weights(recipes, resolved, settled.dtype, devices), vocabulary)
+        return Model(program, load_weights(recipes, binding, settled.dtype, devices), loaded_tokenizer)
+    return Model(program, random_weights(recipes, resolved, settled.dtype, devices), loaded_tokenizer)
 
 
-def _vocabulary(spec: Spec, files: Files | None, tokenizer: Name) -> Vocabulary:
+def _tokenizer(spec: Spec, files: Files | None, tokenizer: Name) -> Tokenizer:
     if tokenizer is None:
-        return load_vocabulary(files)
+        return load_tokenizer(files)
     is_own = files is not None and isinstance(tokenizer, str) and tokenizer == files.name  # Then at their revision.
-    vocabulary = load_vocabulary(files, files if is_own else locate_tokenizer(tokenizer))
-    if vocabulary.tokenizer and (size := vocabulary.tokenizer.get_vocab_size()) > spec.vocab:
+    loaded = load_tokenizer(files, files if is_own else locate_tokenizer(tokenizer))
+    if loaded.backend and (size := loaded.backend.get_vocab_size()) > spec.vocab:
         warn(f"the tokenizer has {size:,} tokens, but the spec has {spec.vocab:,}; prompts cannot use the others")
-    return vocabulary
+    return loaded

@@ -1,13 +1,15 @@
 """The `specjit` command. Each subcommand imports what it needs, so that the quick ones never load JAX."""
 
+import inspect
 import json
 import os
 import re
 import sys
 import time
 import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TextIO
+from typing import Annotated, Any, NamedTuple, NoReturn, TextIO
 
 import typer
 from typer import Argument, Option
@@ -15,8 +17,7 @@ from typer import Argument, Option
 import compiler
 from compiler.quoting import quote, visible
 
-if TYPE_CHECKING:
-    from collections.abc import Iterator
+type Command = Callable[..., None]
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -28,34 +29,71 @@ app = typer.Typer(
 )
 
 
-def _sampling(text: str) -> Any:
-    return Option(help=text, rich_help_panel="Sampling")
-
-
-def _compiling(text: str) -> Any:
-    return Option(help=text, rich_help_panel="Compiling")
-
-
 Source = Annotated[str, Argument(help="A bundled spec, a spec file, a checkpoint folder or a Hugging Face id.")]
 Weights = Annotated[str | None, Option(help='A checkpoint folder, a Hugging Face id or "random".')]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit of the weights on the Hugging Face hub.")]
-Tokenizer = Annotated[str | None, Option(help="A folder, a Hugging Face id or a tokenizer.json to use instead.")]
-MaxTokens = Annotated[int, _sampling("The longest reply.")]
-Temperature = Annotated[float, _sampling("0 always takes the likeliest token.")]
-TopK = Annotated[int | None, _sampling("Sample among this many tokens.")]
-TopP = Annotated[float, _sampling("Sample among the likeliest tokens that make up this probability.")]
-MinP = Annotated[float, _sampling("Drop tokens less likely than this share of the likeliest.")]
-Penalty = Annotated[float, _sampling("Above 1, discourages tokens that have occurred.")]
-Seed = Annotated[int | None, _sampling("Makes sampling repeatable.")]
-Stop = Annotated[list[str] | None, _sampling("End the reply before this text. Repeatable.")]
-IgnoreEos = Annotated[bool, Option("--ignore-eos", help="Go on past the end of text.", rich_help_panel="Sampling")]
-Dtype = Annotated[str | None, _compiling("float32, bfloat16 or float16.")]
-KvDtype = Annotated[str | None, _compiling("One of those, or float8_e4m3fn.")]
-ValueDtype = Annotated[str | None, _compiling("The same, for the cache's values alone.")]
-Context = Annotated[int | None, _compiling("The most tokens in a sequence.")]
-KvPages = Annotated[int | None, _compiling("The size of the KV pool.")]
-Kernels = Annotated[str, _compiling("auto, pallas or xla.")]
-Mesh = Annotated[str | None, _compiling("Run on several devices, as in tensor=2,expert=4.")]
+TokenizerSource = Annotated[str | None, Option(help="A folder, a Hugging Face id or a tokenizer.json to use instead.")]
+
+
+class _Flag(NamedTuple):
+    """A flag that commands share. It is named after a field of `Sampling`, or an option of `compile`."""
+
+    type: Any
+    help: str
+    default: Any = None
+    """A field of `Sampling` brings its own."""
+
+
+_SAMPLING_FLAGS = {
+    "max_tokens": _Flag(int, "The longest reply."),
+    "temperature": _Flag(float, "0 always takes the likeliest token."),
+    "top_k": _Flag(int | None, "Sample among this many tokens."),
+    "top_p": _Flag(float, "Sample among the likeliest tokens that make up this probability."),
+    "min_p": _Flag(float, "Drop tokens less likely than this share of the likeliest."),
+    "repetition_penalty": _Flag(float, "Above 1, discourages tokens that have occurred."),
+    "seed": _Flag(int | None, "Makes sampling repeatable."),
+    "stop": _Flag(list[str] | None, "End the reply before this text. Repeatable."),
+    "ignore_eos": _Flag(bool, "Go on past the end of text."),
+}
+_COMPILE_FLAGS = {
+    "dtype": _Flag(str | None, "float32, bfloat16 or float16."),
+    "kv_dtype": _Flag(str | None, "One of those, or float8_e4m3fn."),
+    "value_dtype": _Flag(str | None, "The same, for the cache's values alone."),
+    "context": _Flag(int | None, "The most tokens in a sequence."),
+    "max_sequences": _Flag(int | None, "The most sequences that run at once."),
+    "kv_pages": _Flag(int | None, "The size of the KV pool."),
+    "kernels": _Flag(str, "auto, pallas or xla.", default="auto"),
+    "mesh": _Flag(str | None, "Run on several devices, as in tensor=2,expert=4."),
+}
+
+
+def _with_flags(*names: str, **defaults: Any) -> Callable[[Command], Command]:
+    """Gives a command the shared flags of these names. Their values arrive in its `**flags`."""
+
+    def parameter(name: str) -> inspect.Parameter:
+        if name in _SAMPLING_FLAGS:
+            flag = _SAMPLING_FLAGS[name]
+            panel = "Sampling"
+            default = getattr(compiler.Sampling, name)
+        else:
+            flag = _COMPILE_FLAGS[name]
+            panel = "Compiling"
+            default = flag.default
+        option = Option("--" + name.replace("_", "-"), help=flag.help, rich_help_panel=panel)
+        return inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=defaults.get(name, default),
+            annotation=Annotated[flag.type, option],
+        )
+
+    def decorate(command: Any) -> Any:
+        signature = inspect.signature(command)
+        own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+        command.__signature__ = signature.replace(parameters=[*own, *map(parameter, names)])
+        return command
+
+    return decorate
 
 
 def _print_version(wanted: bool) -> None:
@@ -72,35 +110,21 @@ def _common_options(
 
 
 @app.command()
+@_with_flags(*_SAMPLING_FLAGS, *_COMPILE_FLAGS)
 def generate(
-    command: typer.Context,
     spec: Source,
     prompts: Annotated[list[str] | None, Argument(help="Default: standard input.")] = None,
     weights: Weights = None,
     revision: Revision = None,
-    tokenizer: Tokenizer = None,
+    tokenizer: TokenizerSource = None,
     ids: Annotated[bool, Option("--ids", help='Read and write token ids, as in "1 2 3", instead of text.')] = False,
-    max_tokens: MaxTokens = 256,
-    temperature: Temperature = 1.0,
-    top_k: TopK = None,
-    top_p: TopP = 1.0,
-    min_p: MinP = 0.0,
-    repetition_penalty: Penalty = 1.0,
-    seed: Seed = None,
-    stop: Stop = None,
-    ignore_eos: IgnoreEos = False,
-    dtype: Dtype = None,
-    kv_dtype: KvDtype = None,
-    value_dtype: ValueDtype = None,
-    context: Context = None,
-    kv_pages: KvPages = None,
-    kernels: Kernels = "auto",
-    mesh: Mesh = None,
+    **flags: Any,
 ) -> None:
     """Continue prompts. One is streamed; several run as a batch, and print a JSON line each."""
     texts = prompts or [sys.stdin.read().removeprefix("\ufeff")]
     given = [_parse_ids(text) for text in texts] if ids else texts
-    model, sampling = _load(command.params)
+    sampling = _sampling(flags)
+    model = _compile(spec, weights, flags, revision=revision, tokenizer=tokenizer)
     if len(given) > 1:
         for prompt, done in zip(given, model.generate(given, sampling), strict=True):
             reply = {"tokens": done.tokens} if ids else {"text": done.text}
@@ -112,34 +136,21 @@ def generate(
 
 
 @app.command()
+@_with_flags(*_SAMPLING_FLAGS, *_COMPILE_FLAGS, max_tokens=1024)
 def chat(
-    command: typer.Context,
     spec: Source,
     message: Annotated[str | None, Argument(help="Default: a conversation, one message a line.")] = None,
     weights: Weights = None,
     revision: Revision = None,
-    tokenizer: Tokenizer = None,
+    tokenizer: TokenizerSource = None,
     system: Annotated[str | None, Option(help="The system message.")] = None,
     template_arg: Annotated[list[str] | None, Option(help="NAME=VALUE, for the chat template. Repeatable.")] = None,
-    max_tokens: MaxTokens = 1024,
-    temperature: Temperature = 1.0,
-    top_k: TopK = None,
-    top_p: TopP = 1.0,
-    min_p: MinP = 0.0,
-    repetition_penalty: Penalty = 1.0,
-    seed: Seed = None,
-    stop: Stop = None,
-    dtype: Dtype = None,
-    kv_dtype: KvDtype = None,
-    value_dtype: ValueDtype = None,
-    context: Context = None,
-    kv_pages: KvPages = None,
-    kernels: Kernels = "auto",
-    mesh: Mesh = None,
+    **flags: Any,
 ) -> None:
     """Talk to a model through its own chat template. Its reasoning goes to standard error."""
     arguments = dict(map(_parse_assignment, template_arg or ()))
-    model, sampling = _load(command.params)
+    sampling = _sampling(flags)
+    model = _compile(spec, weights, flags, revision=revision, tokenizer=tokenizer)
     messages = [{"role": "system", "content": system}] if system else []
     for line in _typed_lines() if message is None else [message]:
         messages.append({"role": "user", "content": line})
@@ -163,6 +174,14 @@ def import_(spec: Source, weights: Weights = None, revision: Revision = None) ->
 
 
 @app.command()
+def families() -> None:
+    """List the model types that the bundled families cover."""
+    from compiler.tools.families import model_types
+
+    print(*model_types(), sep="\n")
+
+
+@app.command()
 def schema() -> None:
     """Print the JSON Schema of spec files, for editors."""
     from compiler.tools.schema import schema
@@ -171,8 +190,8 @@ def schema() -> None:
 
 
 @app.command()
+@_with_flags("temperature", "top_p", *_COMPILE_FLAGS)
 def bench(
-    command: typer.Context,
     spec: Source,
     work: Annotated[
         list[str] | None, Option(help="REQUESTSxPROMPT+REPLY, in tokens. Default: 1x64+1024. Repeatable.")
@@ -180,26 +199,19 @@ def bench(
     weights: Annotated[str, Option(help='A checkpoint folder, a Hugging Face id or "random".')] = "random",
     revision: Revision = None,
     out: Annotated[Path | None, Option("--json", help="Also write the figures to this file.", dir_okay=False)] = None,
-    temperature: Temperature = 1.0,
-    top_p: TopP = 1.0,
-    dtype: Dtype = None,
-    kv_dtype: KvDtype = None,
-    value_dtype: ValueDtype = None,
-    context: Context = None,
-    kv_pages: KvPages = None,
-    kernels: Kernels = "auto",
-    mesh: Mesh = None,
+    **flags: Any,
 ) -> None:
     """Time generation end to end, with the prefix cache off, against the device's measured limits."""
     from rich.console import Console
 
     from compiler.tools.bench import Work, as_table, bench
 
-    works, began = [Work.parse(text) for text in work or ()], time.perf_counter()
-    model, sampling = _load(command.params | {"prefix_cache": False})
-    report = bench(
-        model, works or [Work(1, 64, 1024).fitted(model.program)], sampling, startup=time.perf_counter() - began
-    )
+    works = [Work.parse(text) for text in work or ()]
+    sampling = _sampling(flags)
+    began = time.perf_counter()
+    model = _compile(spec, weights, flags, revision=revision, prefix_cache=False)
+    startup = time.perf_counter() - began
+    report = bench(model, works or [Work(1, 64, 1024).fitted(model.program)], sampling, startup)
     Console(markup=False, emoji=False).print(as_table(report))
     if out:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -207,65 +219,59 @@ def bench(
 
 
 @app.command()
+@_with_flags(*_COMPILE_FLAGS)
 def explain(
-    command: typer.Context,
     spec: Source,
     device: Annotated[str, Option(help="h100 or h200.")] = "h100",
     batch: Annotated[int, Option(help="Sequences in a step.")] = 1,
     length: Annotated[int | None, Option(help="Tokens in a sequence. Default: 1,024.")] = None,
     weights: Annotated[str, Option(help="A checkpoint whose config.json fills a family file.")] = "random",
     revision: Revision = None,
-    max_sequences: Annotated[int | None, _compiling("The most sequences that run at once.")] = None,
     after: Annotated[str | None, Option(help='Print only the graph after this pass, or after "build".')] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     emit: Annotated[Path | None, Option(help="Write StableHLO, HLO and PTX to this folder.", file_okay=False)] = None,
-    dtype: Dtype = None,
-    kv_dtype: KvDtype = None,
-    value_dtype: ValueDtype = None,
-    context: Context = None,
-    kv_pages: KvPages = None,
-    kernels: Kernels = "auto",
-    mesh: Mesh = None,
+    **flags: Any,
 ) -> None:
     """Show a spec's graph, kernels, memory and least times, without weights or a GPU."""
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
     explanation = compiler.explain(
-        spec, device, weights=weights, revision=revision, batch=batch, length=length, **_options(command.params)
+        spec, device, weights=weights, revision=revision, batch=batch, length=length, **_options(flags)
     )
     graph = explanation.graph(after)
-    print(
-        json.dumps(explanation.as_dict() | {"graph": graph}, indent=2) if as_json else graph if after else explanation
-    )
-    for path in explanation.emit(emit) if emit else ():
-        print(f"Wrote {path}", file=sys.stderr)
+    if as_json:
+        print(json.dumps(explanation.as_dict() | {"graph": graph}, indent=2))
+    elif after:
+        print(graph)
+    else:
+        print(explanation)
+    if emit:
+        for path in explanation.emit(emit):
+            print(f"Wrote {path}", file=sys.stderr)
 
 
 @app.command()
+@_with_flags(*_COMPILE_FLAGS)
 def profile(
-    command: typer.Context,
     spec: Source,
     out: Annotated[Path, Option(help="The folder for the trace and the report.", file_okay=False)],
     work: Annotated[str | None, Option(help="REQUESTSxPROMPT+REPLY, in tokens. Default: 1x1024+33.")] = None,
     weights: Weights = None,
     revision: Revision = None,
-    dtype: Dtype = None,
-    kv_dtype: KvDtype = None,
-    value_dtype: ValueDtype = None,
-    context: Context = None,
-    kv_pages: KvPages = None,
-    kernels: Kernels = "auto",
-    mesh: Mesh = None,
+    **flags: Any,
 ) -> None:
     """Trace a run, and report where its time went by spec path. A bare spec gets random weights."""
     from compiler.tools.bench import Work
     from compiler.weights.sources import resolve
 
     asked = Work.parse(work) if work else None
-    weights = weights or (None if resolve(spec, None, revision)[1] else "random")
-    model, _ = _load(command.params | {"weights": weights, "prefix_cache": False})
+    if not weights:
+        _, checkpoint = resolve(spec, None, revision)
+        weights = None if checkpoint else "random"
+    model = _compile(spec, weights, flags, revision=revision, prefix_cache=False)
     chosen = asked or Work(1, 1024, 33).fitted(model.program)
     chosen.check(model.program)
-    prompts, sampling = chosen.prompts(model.program.spec.vocab), compiler.Sampling(chosen.reply, ignore_eos=True)
+    prompts = chosen.prompts(model.program.spec.vocab)
+    sampling = compiler.Sampling(chosen.reply, ignore_eos=True)
     model.generate(prompts, sampling)  # Compiles, outside the trace.
     with model.profile(out) as taken:
         model.generate(prompts, sampling)
@@ -298,25 +304,27 @@ def _fail(message: str) -> NoReturn:
     sys.exit(1)
 
 
-def _load(given: dict[str, Any]) -> "tuple[compiler.Model, compiler.Sampling]":
-    sampling = compiler.Sampling(**{name: given[name] for name in compiler.Sampling.__annotations__ if name in given})
-    options = _options(given)
+def _sampling(flags: dict[str, Any]) -> compiler.Sampling:
+    return compiler.Sampling(**{name: value for name, value in flags.items() if name in _SAMPLING_FLAGS})
+
+
+def _options(flags: dict[str, Any]) -> dict[str, Any]:
+    options = {name: flags[name] for name in _COMPILE_FLAGS}
+    if options["mesh"] is not None:
+        options["mesh"] = _parse_mesh(options["mesh"])
+    return options
+
+
+def _compile(spec: str, weights: str | None, flags: dict[str, Any], **more: Any) -> "compiler.Model":
+    options = _options(flags)
     if options["mesh"]:
         from compiler.environment import join_processes
 
         join_processes()
-    sources = {"revision": given["revision"], "tokenizer": given.get("tokenizer")}
-    return compiler.compile(given["spec"], given["weights"], **sources, **options), sampling
+    return compiler.compile(spec, weights, **options, **more)
 
 
-def _options(given: dict[str, Any]) -> dict[str, Any]:
-    from compiler.lower.options import Requested
-
-    options = {name: given[name] for name in Requested.__annotations__ if name in given}
-    return options | {"mesh": None if options["mesh"] is None else _parse_mesh(options["mesh"])}
-
-
-def _show(pieces: "Iterator[compiler.Piece]") -> str:
+def _show(pieces: Iterator[compiler.Piece]) -> str:
     text = ""
     for piece in pieces:
         _write(piece.reasoning, sys.stderr)
@@ -333,7 +341,7 @@ def _write(text: str, file: TextIO) -> None:
     print(text, end="", file=file, flush=True)
 
 
-def _typed_lines() -> "Iterator[str]":
+def _typed_lines() -> Iterator[str]:
     while True:
         try:
             line = input("> " if sys.stdin.isatty() else "")

@@ -1,9 +1,7 @@
-"""Checks the token ids that a caller gives."""
+"""Checks the token ids and scalars that a caller gives. Importing it does not load NumPy."""
 
 import numbers
 from typing import Any
-
-import numpy as np
 
 from compiler.errors import RequestError
 from compiler.quoting import quote
@@ -24,7 +22,11 @@ def is_integer(value: object) -> bool:
 
 
 def as_token_ids(given: object, vocab: int, place: str) -> list[int]:
-    ids = np.asarray(given).tolist() if hasattr(given, "__array__") else given
+    ids = given
+    if hasattr(given, "__array__"):
+        import numpy as np
+
+        ids = np.asarray(given).tolist()
     if not isinstance(ids, list | tuple | range):
         raise RequestError(f"{place} must be a list of token ids, not {quote(given)}")
     if set(map(type, ids)) <= {int} and (not ids or 0 <= min(ids) <= max(ids) < vocab):

@@ -9,6 +9,7 @@ import pytest
 
 import compiler
 from compiler import cli
+from compiler.tools import families
 from tests.reference import PUBLISHED, answers
 
 ROOT = Path(__file__).parent.parent
@@ -66,6 +67,30 @@ def test_errors_come_without_a_traceback(arguments, message):
     assert (result.returncode, result.stdout) == (1, "")
     assert message in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_families_lists_every_alias_and_nothing_that_cannot_load():
+    listed = specjit("families").stdout.splitlines()
+    assert listed == sorted(set(listed))
+    assert {"llama", "gpt_oss", "gemma3", "gemma3_text"} <= set(listed)
+    assert not {"decoder", "gpt_oss_original"} & set(listed)
+
+
+def test_a_family_that_refuses_is_not_listed(tmp_path, monkeypatch):
+    (tmp_path / "a.yaml").write_text("match: {model_type: [one, two]}")
+    (tmp_path / "b.yaml").write_text("match: {model_type: three}\nrefusal: not yet")
+    monkeypatch.setattr(families, "bundled", lambda _: {path.stem: path for path in tmp_path.iterdir()})
+    assert families.model_types() == ["one", "two"]
+
+
+@pytest.mark.parametrize("arguments", [["check", "gpt-oss-20b"], ["families"]])
+def test_the_quick_commands_load_neither_jax_nor_numpy(arguments):
+    code = f"""
+import sys, compiler.cli
+compiler.cli.app({arguments}, standalone_mode=False)
+sys.exit("jax" in sys.modules or "numpy" in sys.modules)
+"""
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, check=False).returncode == 0
 
 
 def test_the_version():

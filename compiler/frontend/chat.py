@@ -14,17 +14,18 @@ import jinja2.ext
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
 from compiler.errors import CheckpointError, RequestError
-from compiler.frontend.tokenizer import Vocabulary
+from compiler.frontend.tokenizer import Tokenizer
 from compiler.quoting import quote
 
 type Messages = Sequence[Mapping[str, Any]]
 
-_MOST_SECONDS, _MOST_CHARACTERS = 5, 2**24
+_MOST_SECONDS = 5
+_MOST_CHARACTERS = 2**24
 
 
-def render_chat(vocabulary: Vocabulary, messages: Messages, arguments: Mapping[str, Any]) -> list[int]:
-    vocabulary.require_tokenizer("chat")
-    if vocabulary.chat_template is None:
+def render_chat(tokenizer: Tokenizer, messages: Messages, arguments: Mapping[str, Any]) -> list[int]:
+    tokenizer.require_backend("chat")
+    if tokenizer.chat_template is None:
         raise RequestError("this checkpoint has no chat template; use `generate` with a plain prompt")
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError(
@@ -33,8 +34,8 @@ def render_chat(vocabulary: Vocabulary, messages: Messages, arguments: Mapping[s
     for index, message in enumerate(messages):
         if not (isinstance(message, Mapping) and "role" in message and message.keys() & {"content", "tool_calls"}):
             raise RequestError(f"message {index} must be a dict with a role and a content, not {quote(message)}")
-    template = _compile(vocabulary.chat_template)
-    defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **vocabulary.special_tokens}
+    template = _compile(tokenizer.chat_template)
+    defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **tokenizer.special_tokens}
     try:
         text = _render(template, defaults | dict(arguments) | {"messages": messages})
     except SecurityError as error:
@@ -43,7 +44,7 @@ def render_chat(vocabulary: Vocabulary, messages: Messages, arguments: Mapping[s
         ) from None
     except Exception as error:  # A template is a program, and can fail in any way.
         raise RequestError(f"the chat template refuses these messages: {error}") from None
-    return vocabulary.encode(text, "the chat", templated=True)
+    return tokenizer.encode(text, "the chat", templated=True)
 
 
 @functools.lru_cache(maxsize=8)
@@ -61,7 +62,10 @@ def _compile(source: str) -> jinja2.Template:
 
 
 def _render(template: jinja2.Template, variables: dict[str, Any]) -> str:
-    deadline, outer_trace, pieces, size = time.monotonic() + _MOST_SECONDS, sys.gettrace(), [], 0
+    deadline = time.monotonic() + _MOST_SECONDS
+    outer_trace = sys.gettrace()
+    pieces = []
+    size = 0
 
     def watch(*_: object) -> Any:
         if time.monotonic() > deadline:
@@ -72,7 +76,8 @@ def _render(template: jinja2.Template, variables: dict[str, Any]) -> str:
     try:
         for piece in template.generate(variables):
             pieces.append(piece)
-            if (size := size + len(piece)) > _MOST_CHARACTERS:
+            size += len(piece)
+            if size > _MOST_CHARACTERS:
                 raise SecurityError(f"it wrote more than {_MOST_CHARACTERS:,} characters")
     finally:
         sys.settrace(outer_trace)

@@ -21,7 +21,7 @@ from compiler.errors import NumericalError, RequestError, warn
 from compiler.frontend.chat import Messages, render_chat
 from compiler.frontend.reply import Reply
 from compiler.frontend.request import Completion, Piece, Sampling
-from compiler.frontend.tokenizer import Vocabulary
+from compiler.frontend.tokenizer import Tokenizer
 from compiler.lifecycle import refuse_fork, using_jax
 from compiler.lower.program import Program, Weights
 from compiler.progress import progress
@@ -34,9 +34,9 @@ _COUNTERS = ("steps", "preemptions", "prefix_hits", "cached_tokens", "checkpoint
 
 
 class Model:
-    def __init__(self, program: Program, weights: Weights, vocabulary: Vocabulary) -> None:
+    def __init__(self, program: Program, weights: Weights, tokenizer: Tokenizer) -> None:
         self.program, self.weights = program, weights
-        self._vocabulary = vocabulary
+        self._tokenizer = tokenizer
         self._engine = (LockstepEngine if program._devices.spans_processes else Engine)(program, dict(weights))
         self._weights_lock = threading.Lock()
 
@@ -171,16 +171,16 @@ class Model:
         if len(tokens) == limit < self.program.cache_plan.context:
             raise RequestError(f"a prompt of {limit} tokens leaves the KV pool no room for a reply; raise kv_pages")
         seed = secrets.randbits(64) if sampling.seed is None else int(sampling.seed)
-        reply = Reply(self._vocabulary, tokens, sampling, chat=chat, streamed=streamed)
+        reply = Reply(self._tokenizer, tokens, sampling, chat=chat, streamed=streamed)
         return Sequence(tokens, limit, sampling, seed), reply
 
     def _chat(self, messages: Messages, arguments: Mapping[str, Any]) -> list[int]:
         if misplaced := arguments.keys() & Sampling.__annotations__:
             raise RequestError(f"{min(misplaced)} would go to the chat template; pass it in a compiler.Sampling")
-        return self._tokens(render_chat(self._vocabulary, messages, arguments), "the chat")
+        return self._tokens(render_chat(self._tokenizer, messages, arguments), "the chat")
 
     def _tokens(self, prompt: Prompt, place: str) -> list[int]:
-        ids = self._vocabulary.encode(prompt, place) if isinstance(prompt, str) else prompt
+        ids = self._tokenizer.encode(prompt, place) if isinstance(prompt, str) else prompt
         tokens, plan = as_token_ids(ids, self.program.spec.vocab, place), self.program.cache_plan
         if not tokens:
             raise RequestError(f"{place} is empty; give at least one token")

@@ -2,16 +2,16 @@
 
 from compiler.frontend.detokenizer import Transcript
 from compiler.frontend.request import Completion, FinishReason, Piece, Sampling
-from compiler.frontend.tokenizer import Vocabulary
+from compiler.frontend.tokenizer import Tokenizer
 
 
 class Reply:
     def __init__(
-        self, vocabulary: Vocabulary, prompt: list[int], sampling: Sampling, *, chat: bool, streamed: bool
+        self, tokenizer: Tokenizer, prompt: list[int], sampling: Sampling, *, chat: bool, streamed: bool
     ) -> None:
-        tokenizer = vocabulary.require_tokenizer("Sampling.stop") if sampling.stop else vocabulary.tokenizer
-        self._transcript = tokenizer and Transcript(tokenizer, prompt, sampling.stop or (), chat=chat)
-        self._end_tokens = frozenset() if sampling.ignore_eos else vocabulary.end_tokens
+        backend = tokenizer.require_backend("Sampling.stop") if sampling.stop else tokenizer.backend
+        self._transcript = backend and Transcript(backend, prompt, sampling.stop or (), chat=chat)
+        self._end_tokens = frozenset() if sampling.ignore_eos else tokenizer.eos_token_ids
         self._sampling, self._streamed = sampling, streamed
         self._tokens: list[int] = []
         self._logprobs: list[float] = []

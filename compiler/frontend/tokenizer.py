@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenizers import Tokenizer
+import tokenizers
 
 from compiler.errors import CheckpointError, RequestError
 from compiler.quoting import quote
@@ -13,47 +13,50 @@ from compiler.weights.files import Files, one_line
 
 
 @dataclass(frozen=True)
-class Vocabulary:
-    tokenizer: Tokenizer | None = None
-    end_tokens: frozenset[int] = frozenset()
+class Tokenizer:
+    backend: tokenizers.Tokenizer | None = None
+    """None for weights without a `tokenizer.json`, which take token ids alone."""
+    eos_token_ids: frozenset[int] = frozenset()
     chat_template: str | None = None
     special_tokens: dict[str, str] = field(default_factory=dict)
     """By the names that templates use, such as `bos_token`."""
 
-    def require_tokenizer(self, purpose: str) -> Tokenizer:
-        if self.tokenizer is None:
+    def require_backend(self, purpose: str) -> tokenizers.Tokenizer:
+        if self.backend is None:
             raise RequestError(
                 f"{purpose} needs a tokenizer, but these weights have no tokenizer.json; use token ids instead"
             )
-        return self.tokenizer
+        return self.backend
 
     def encode(self, text: str, place: str, *, templated: bool = False) -> list[int]:
         """A template writes its own special tokens, so none are added to it."""
-        tokenizer = self.require_tokenizer(f"{place} is text, which")
+        backend = self.require_backend(f"{place} is text, which")
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(f"{place} has a lone surrogate at character {error.start}; pass valid Unicode") from None
-        return tokenizer.encode(text, add_special_tokens=not templated).ids if text else []
+        return backend.encode(text, add_special_tokens=not templated).ids if text else []
 
 
-def load_vocabulary(checkpoint: Files | None, tokenizer_files: Files | None = None) -> Vocabulary:
+def load_tokenizer(checkpoint: Files | None, tokenizer_files: Files | None = None) -> Tokenizer:
     """`tokenizer_files` stand in for the checkpoint's own tokenizer and chat template."""
     files = tokenizer_files or checkpoint
     if files is None:
-        return Vocabulary()
-    tokenizer = _tokenizer(files)
-    if tokenizer is None and tokenizer_files:
+        return Tokenizer()
+    backend = _backend(files)
+    if backend is None and tokenizer_files:
         raise CheckpointError(
             f"tokenizer: {files.name} has no tokenizer.json; pass a folder or an id that has one, or the file itself"
         )
     settings = files.read_json("special_tokens_map.json")
     settings |= {key: value for key, value in files.read_json("tokenizer_config.json").items() if value is not None}
     special = _special_tokens(files, settings)
-    end_tokens = _configured_end_tokens(checkpoint or files)
-    if tokenizer and "eos_token" in special and (token := tokenizer.token_to_id(special["eos_token"])) is not None:
-        end_tokens.append(token)
-    return Vocabulary(tokenizer, frozenset(end_tokens), _chat_template(files, settings), special)
+    eos_token_ids = _configured_eos_token_ids(checkpoint or files)
+    if backend and "eos_token" in special:
+        token = backend.token_to_id(special["eos_token"])
+        if token is not None:
+            eos_token_ids.append(token)
+    return Tokenizer(backend, frozenset(eos_token_ids), _chat_template(files, settings), special)
 
 
 def _special_tokens(files: Files, settings: dict[str, Any]) -> dict[str, str]:
@@ -67,14 +70,14 @@ def _special_tokens(files: Files, settings: dict[str, Any]) -> dict[str, str]:
     return special
 
 
-def _configured_end_tokens(files: Files) -> list[int]:
+def _configured_eos_token_ids(files: Files) -> list[int]:
     config = files.read_json("config.json")
     text_config = config.get("text_config") or {}
     if not isinstance(text_config, dict):
         raise CheckpointError(f"{files.name}: `text_config` in config.json must be an object, not {quote(text_config)}")
     generation_config = files.read_json("generation_config.json")
     sources = [("config.json", config), ("config.json", text_config), ("generation_config.json", generation_config)]
-    end_tokens = []
+    eos_token_ids = []
     for filename, source in sources:
         ids = source.get("eos_token_id")
         if ids is None:
@@ -84,8 +87,8 @@ def _configured_end_tokens(files: Files) -> list[int]:
                 raise CheckpointError(
                     f"{files.name}: eos_token_id in {filename} must be a token id or a list of them, not {quote(token)}"
                 )
-            end_tokens.append(token)
-    return end_tokens
+            eos_token_ids.append(token)
+    return eos_token_ids
 
 
 def _chat_template(files: Files, settings: dict[str, Any]) -> str | None:
@@ -100,22 +103,25 @@ def _chat_template(files: Files, settings: dict[str, Any]) -> str | None:
     raise CheckpointError(f"{files.name}: chat_template must be text, or a list of entries with a name and a template")
 
 
-def _tokenizer(files: Files) -> Tokenizer | None:
-    if (data := files.read_bytes("tokenizer.json")) is None:
+def _backend(files: Files) -> tokenizers.Tokenizer | None:
+    data = files.read_bytes("tokenizer.json")
+    if data is None:
         return None
     try:
-        tokenizer = Tokenizer.from_str(data.decode(json.detect_encoding(data)))  # As `json.loads` decodes bytes.
+        text = data.decode(json.detect_encoding(data))  # As `json.loads` decodes bytes.
+        backend = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # The library raises nothing narrower.
         raise CheckpointError(
             f"{files.name}: tokenizer.json is not a tokenizer ({one_line(str(error))}); fetch it again"
         ) from None
-    tokenizer.no_truncation()  # Settings left over from training would change prompts in silence.
-    tokenizer.no_padding()
-    return tokenizer
+    backend.no_truncation()  # Settings left over from training would change prompts in silence.
+    backend.no_padding()
+    return backend
 
 
 def _text(files: Files, name: str) -> str | None:
-    if (data := files.read_bytes(name)) is None:
+    data = files.read_bytes(name)
+    if data is None:
         return None
     try:
         return data.decode("utf-8-sig").replace("\r\n", "\n")

@@ -31,7 +31,8 @@ class Work(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        if not (match := re.fullmatch(r"([1-9]\d{0,17})x([1-9]\d{0,17})\+([1-9]\d{0,17})", text)):
+        match = re.fullmatch(r"([1-9]\d{0,17})x([1-9]\d{0,17})\+([1-9]\d{0,17})", text)
+        if not match:
             raise RequestError(f"work is written REQUESTSxPROMPT+REPLY, such as 8x64+1024, not {quote(text)}")
         return cls(*map(int, match.groups()))
 
@@ -48,7 +49,8 @@ class Work(NamedTuple):
         return self if fits else self._replace(prompt=min(self.prompt, half), reply=min(self.reply, half))
 
     def check(self, program: Program) -> None:
-        if self.prompt + self.reply > (longest := program.cache_plan.longest):
+        longest = program.cache_plan.longest
+        if self.prompt + self.reply > longest:
             raise RequestError(
                 f"{self} needs {self.prompt + self.reply} tokens a sequence, but {longest} fit; shorten it"
             )
@@ -100,17 +102,20 @@ def measure(model: Model, work: Work, sampling: Sampling, limits: Limits) -> Fig
         model.generate(prompts, sampling)
         return time.perf_counter() - began
 
-    before, runs = model._engine.counters.copy(), [run()]
+    before = model._engine.counters.copy()
+    runs = [run()]
     if model.program._devices.from_every_process(np.array(runs)).max() <= _REPEAT_UNDER_SECONDS:
         runs += [run() for _ in range(4)]
-    seconds, counted = statistics.median(runs), model._engine.counters - before
+    seconds = statistics.median(runs)
+    counted = model._engine.counters - before
+    experts = counted["experts_touched"] / max(counted["expert_layers"], 1)
     return Figure(
         work=str(work),
         seconds=seconds,
         ms_per_step=1e3 * seconds / work.reply,
         output_tokens_per_second=work.requests * work.reply / seconds,
         prompt_tokens_per_second=work.requests * work.prompt / seconds,
-        experts_per_layer=(experts := counted["experts_touched"] / max(counted["expert_layers"], 1)),
+        experts_per_layer=experts,
         share_of_limit=_least_seconds(model.program, work, limits, experts) / seconds,
         preemptions=counted["preemptions"],
     )
@@ -125,10 +130,14 @@ def _least_seconds(program: Program, work: Work, limits: Limits, experts: float)
 
 
 def as_table(report: dict[str, Any]) -> Table:
-    (bandwidth, rate), mesh = report["limits"].values(), MeshShape(**report["mesh"])
+    bandwidth, rate = report["limits"].values()
+    mesh = MeshShape(**report["mesh"])
+    title = f"{visible(report['spec'])} on {report['device']}"
+    if mesh.size > 1:
+        title += f" ({mesh})"
     table = Table(
         *("Work", "Seconds", "ms/step", "Out tokens/s", "In tokens/s", "Experts", "Of limit"),
-        title=f"{visible(report['spec'])} on {report['device']}" + f" ({mesh})" * (mesh.size > 1),
+        title=title,
         caption=f"Limits: {bandwidth / 1e9:,.0f} GB/s, {rate / 1e12:,.2f} TFLOP/s. "
         f"Compile to first token: {report['compile_to_first_token_seconds']:.1f} s.",
     )

@@ -18,10 +18,10 @@ def check(source: str, weights: str | None, revision: str | None = None) -> str:
     lines = [f"{spec.name} is valid: {layers}, {parameters:,} parameters, a context of {spec.context:,} tokens."]
     if files is not None:
         # These import NumPy and tokenizers, which a spec alone does without.
-        from compiler.frontend.tokenizer import load_vocabulary
+        from compiler.frontend.tokenizer import load_tokenizer
         from compiler.weights.binding import fit
 
         layout = fit(spec, files).layout
-        load_vocabulary(files)
+        load_tokenizer(files)
         lines.append(f"{files.name} holds every parameter{f', in the {layout} layout' if layout else ''}.")
     return "\n".join(visible(line) for line in [*lines, *notes])

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from compiler.frontend.tokenizer import Vocabulary
+from compiler.frontend.tokenizer import Tokenizer
 from tests.runtime.checks import assert_exact, assert_idle, greedy, logprob_error, random_tokens
 
 
@@ -53,7 +53,7 @@ def test_a_second_turn_recomputes_at_most_a_page(model, unpaged, monkeypatch, le
         reply = []
         for _ in range(15):
             reply.append(int(unpaged.logits(prompt + reply)[-1].argmax()))
-        monkeypatch.setattr(model, "_vocabulary", Vocabulary(end_tokens=frozenset(reply[-1:])))
+        monkeypatch.setattr(model, "_tokenizer", Tokenizer(eos_token_ids=frozenset(reply[-1:])))
     first, _ = ask(model, unpaged, prompt, 15 if ending == "length" else 50)
     assert first.finish_reason == ending
     history = prompt + first.tokens

@@ -7,7 +7,7 @@ import compiler
 from compiler import CheckpointError, RequestError, Sampling
 from compiler.frontend.chat import render_chat
 from compiler.frontend.reply import Reply
-from compiler.frontend.tokenizer import load_vocabulary
+from compiler.frontend.tokenizer import load_tokenizer
 from compiler.weights.files import locate
 from tests.reference import PUBLISHED
 
@@ -35,30 +35,30 @@ def folder(tmp_path):
 
 
 @pytest.fixture
-def vocabulary(folder):
-    return load_vocabulary(locate(folder))
+def tokenizer(folder):
+    return load_tokenizer(locate(folder))
 
 
-def replay(vocabulary, text, *, prompt=(), streamed=True, **sampling):
+def replay(tokenizer, text, *, prompt=(), streamed=True, **sampling):
     """The pieces and the completion, had a model written `text`."""
-    reply, pieces = Reply(vocabulary, list(prompt), Sampling(**sampling), chat=bool(prompt), streamed=streamed), []
-    tokens = vocabulary.encode(text, "text", templated=True)
+    reply, pieces = Reply(tokenizer, list(prompt), Sampling(**sampling), chat=bool(prompt), streamed=streamed), []
+    tokens = tokenizer.encode(text, "text", templated=True)
     while not reply.finish_reason:
         pieces.append(reply.add(tokens[len(pieces)], 0.0, last=len(pieces) == len(tokens) - 1))
     return pieces, reply.completion(0)
 
 
-def test_any_file_can_name_the_end_of_text(vocabulary):
-    assert vocabulary.end_tokens == {257, 262, 300, 301}
-    _, done = replay(vocabulary, "ab</s>cd")
+def test_any_file_can_name_the_end_of_text(tokenizer):
+    assert tokenizer.eos_token_ids == {257, 262, 300, 301}
+    _, done = replay(tokenizer, "ab</s>cd")
     assert (done.text, done.tokens[-1], done.finish_reason) == ("ab", 257, "stop")
-    assert replay(vocabulary, "ab</s>cd", ignore_eos=True)[1].text == "abcd"
+    assert replay(tokenizer, "ab</s>cd", ignore_eos=True)[1].text == "abcd"
 
 
-def test_a_character_split_across_tokens_comes_whole(vocabulary):
-    pieces, done = replay(vocabulary, "né 🙂!")
+def test_a_character_split_across_tokens_comes_whole(tokenizer):
+    pieces, done = replay(tokenizer, "né 🙂!")
     assert [piece.text for piece in pieces] == ["n", "", "é", " ", "", "", "", "🙂", "!"]
-    assert done == replay(vocabulary, "né 🙂!", streamed=False)[1]
+    assert done == replay(tokenizer, "né 🙂!", streamed=False)[1]
 
 
 @pytest.mark.parametrize(
@@ -70,22 +70,22 @@ def test_a_character_split_across_tokens_comes_whole(vocabulary):
         ("aEN</s>", "END", "aEN", "stop"),
     ],
 )
-def test_no_part_of_a_stop_string_is_emitted(vocabulary, text, stop, expected, reason):
-    pieces, done = replay(vocabulary, text, stop=stop)
+def test_no_part_of_a_stop_string_is_emitted(tokenizer, text, stop, expected, reason):
+    pieces, done = replay(tokenizer, text, stop=stop)
     assert ("".join(piece.text for piece in pieces), done.text, done.finish_reason) == (expected, expected, reason)
 
 
-def test_a_chat_gets_one_bos_and_its_template_arguments(vocabulary):
-    tokens = render_chat(vocabulary, HELLO, {"reasoning_effort": "low"})
+def test_a_chat_gets_one_bos_and_its_template_arguments(tokenizer):
+    tokens = render_chat(tokenizer, HELLO, {"reasoning_effort": "low"})
     expected = "<s><|start|>user<|message|>Hi<|end|>low<|start|>assistant"
-    assert vocabulary.tokenizer.decode(tokens, skip_special_tokens=False) == expected
-    assert vocabulary.encode("Hi", "text")[0] == 256
+    assert tokenizer.backend.decode(tokens, skip_special_tokens=False) == expected
+    assert tokenizer.encode("Hi", "text")[0] == 256
 
 
 @pytest.mark.parametrize("streamed", [True, False])
-def test_reasoning_is_kept_apart_from_the_answer(vocabulary, streamed):
+def test_reasoning_is_kept_apart_from_the_answer(tokenizer, streamed):
     text = "<|channel|>analysis<|message|>Hm…<|end|><|start|>assistant<|channel|>final<|message|>Four.<|return|>"
-    _, done = replay(vocabulary, text, prompt=render_chat(vocabulary, HELLO, {}), streamed=streamed)
+    _, done = replay(tokenizer, text, prompt=render_chat(tokenizer, HELLO, {}), streamed=streamed)
     assert (done.reasoning, done.text, done.finish_reason) == ("Hm…", "Four.", "stop")
 
 
@@ -98,9 +98,9 @@ def test_reasoning_is_kept_apart_from_the_answer(vocabulary, streamed):
         ([{"role": "robot", "content": ""}], "no robots"),
     ],
 )
-def test_bad_messages_are_named(vocabulary, messages, message):
+def test_bad_messages_are_named(tokenizer, messages, message):
     with pytest.raises(RequestError, match=message):
-        render_chat(vocabulary, messages, {})
+        render_chat(tokenizer, messages, {})
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_bad_messages_are_named(vocabulary, messages, message):
 def test_a_bad_file_is_named(folder, name, content, message):
     (folder / name).write_text(content)
     with pytest.raises(CheckpointError, match=message):
-        render_chat(load_vocabulary(locate(folder)), HELLO, {})
+        render_chat(load_tokenizer(locate(folder)), HELLO, {})
 
 
 @pytest.mark.hub

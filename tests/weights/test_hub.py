@@ -19,7 +19,7 @@ from compiler import api
 from compiler.cli import app
 from compiler.devices import Devices
 from compiler.errors import CapabilityError, CheckpointError
-from compiler.frontend.tokenizer import load_vocabulary
+from compiler.frontend.tokenizer import load_tokenizer
 from compiler.tools.check import check
 from compiler.weights.files import locate, locate_tokenizer
 from compiler.weights.sources import resolve
@@ -141,7 +141,7 @@ def test_a_failure_after_the_config_was_cached(hub, name):
     with pytest.raises(CheckpointError, match="HTTP 503"):
         check(MODEL, None)
     hub.failures = {}
-    assert load_vocabulary(locate(MODEL)).end_tokens == {2, 7}
+    assert load_tokenizer(locate(MODEL)).eos_token_ids == {2, 7}
 
 
 def test_a_cached_model_loads_while_the_hub_fails(hub):
@@ -254,7 +254,7 @@ def test_a_repository_that_holds_only_a_tokenizer(hub, go_offline, is_mirror):
     (hub.main / "config.json").unlink()
     (hub.main / "model.safetensors").unlink()
     save_tokenizer(hub.main / "tokenizer.json", WORDS)
-    assert load_vocabulary(None, locate_tokenizer(MODEL)).encode("w5 w9", "prompt") == [5, 9]
+    assert load_tokenizer(None, locate_tokenizer(MODEL)).encode("w5 w9", "prompt") == [5, 9]
     go_offline()
     with warnings.catch_warnings(action="ignore"):
-        assert load_vocabulary(None, locate_tokenizer(MODEL)).encode("w5 w9", "prompt") == [5, 9]
+        assert load_tokenizer(None, locate_tokenizer(MODEL)).encode("w5 w9", "prompt") == [5, 9]

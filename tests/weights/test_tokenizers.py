@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 import compiler
 from compiler.cli import app
-from compiler.frontend.tokenizer import load_vocabulary
+from compiler.frontend.tokenizer import load_tokenizer
 from compiler.weights.files import locate, locate_tokenizer
 from tests.reference import families
 from tests.reference.agreement import SMALL
@@ -27,9 +27,9 @@ def test_it_brings_its_settings_and_the_checkpoint_keeps_its_end_tokens(folder, 
     other = save_tokenizer(tmp_path / "other" / filename, WORDS).parent
     (other / "tokenizer_config.json").write_text(json.dumps({"eos_token": "w7", "chat_template": "theirs"}))
     (other / "generation_config.json").write_text('{"eos_token_id": 50}')
-    vocabulary = load_vocabulary(locate(folder), locate_tokenizer(other / given))
-    assert vocabulary.encode("w5 w9", "prompt") == [5, 9]
-    assert (vocabulary.end_tokens, vocabulary.chat_template) == ({2, 7}, "theirs")
+    tokenizer = load_tokenizer(locate(folder), locate_tokenizer(other / given))
+    assert tokenizer.encode("w5 w9", "prompt") == [5, 9]
+    assert (tokenizer.eos_token_ids, tokenizer.chat_template) == ({2, 7}, "theirs")
 
 
 @pytest.mark.parametrize(
