@@ -165,7 +165,7 @@ UNBUNDLED = {
         "phi", {"num_key_value_heads": 2, "layer_norm_eps": 0.05, "qk_layernorm": True, "rope_parameters": rope()}
     ),
 }
-"""Each has a family file in `user_families/`, except Phi, whose file the tutorial writes."""
+"""Each has a family file in `tests/compatibility/user_families/`, except Phi, whose file the tutorial writes."""
 
 MODELS = BUNDLED | FUSED | UNBUNDLED
 
@@ -187,7 +187,7 @@ def shapes_of(name: str) -> dict[str, list[int]]:
 
 
 def user_family(name: str) -> Path:
-    return FOLDER / "user_families" / f"{name}.yaml"
+    return FOLDER.parent / "compatibility" / "user_families" / f"{name}.yaml"
 
 
 def seeded(config: dict[str, Any], shapes: dict[str, list[int]]) -> tiny.Checkpoint:
