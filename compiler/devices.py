@@ -124,7 +124,7 @@ class Devices:
             parts.append(jax.device_put(made[key], device))
 
         def join(*arrays: jax.Array) -> jax.Array:
-            whole = self.shaped(arrays[0].shape, arrays[0].dtype, PartitionSpec(axes))
+            whole = self.shaped(arrays[0].shape, arrays[0].dtype, PartitionSpec(axes) if axes else EVERYWHERE)
             return jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, list(arrays))
 
         return jax.tree.map(join, *parts)

@@ -58,12 +58,17 @@ def test_the_example_spec_and_family(tmp_path):
         assert [found[f"layers.{i}.attention"].window for i in range(4)] == windows
 
 
-def test_the_example_scheme(tmp_path):
-    [text] = examples("checkpoints.md", "yaml")
-    (tmp_path / "scheme.yaml").write_text(text)
-    (tmp_path / "spec.yaml").write_text(examples("specs.md", "yaml")[0].replace(": llama", ": scheme.yaml"))
-    [layout] = load_spec(tmp_path / "spec.yaml").layouts
-    assert layout.rules["layers.{layer}.attention.k"].source.split == "end_to_end"
+def test_the_example_schemes(tmp_path):
+    def layout_of(text):
+        (tmp_path / "scheme.yaml").write_text(text)
+        (tmp_path / "spec.yaml").write_text(examples("specs.md", "yaml")[0].replace(": llama", ": scheme.yaml"))
+        [layout] = load_spec(tmp_path / "spec.yaml").layouts
+        return layout
+
+    fused, mapped, filled = map(layout_of, examples("checkpoints.md", "yaml"))
+    assert fused.rules["layers.{layer}.attention.k"].storage.split == "end_to_end"
+    assert mapped.layers.indices[-5:] == (11, 20, 15, 14, 13)
+    assert filled.rules["layers.{layer}.adapter"].value == 0
 
 
 def test_the_tutorial(tmp_path, monkeypatch):

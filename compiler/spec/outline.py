@@ -105,7 +105,7 @@ def read_outline(root: Node, default_name: str, faults: Faults) -> Outline:
     for name, place in set(layers):
         if name not in layer_types:
             faults.add(place, f"`{name}` is not under `layer_types`; {suggest(name, layer_types)}")
-    layouts = read_scheme(sections["checkpoint"], faults) if "checkpoint" in sections else ()
+    layouts = read_scheme(sections["checkpoint"], len(layers), faults) if "checkpoint" in sections else ()
     if (
         header is None
         or missing

@@ -9,7 +9,7 @@ from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 from compiler.spec.bundled import bundled
 from compiler.spec.document import REAL
 from compiler.spec.outline import KINDS, Header, Run
-from compiler.spec.scheme import Packing, Source
+from compiler.spec.scheme import Constant, Packing, Storage
 
 type Json = dict[str, Any]
 
@@ -47,7 +47,7 @@ def schema() -> str:
 
 def _models() -> Json:
     """The models' own schemas, amended for what the loader does before it validates: nulls, copies and shorthands."""
-    models: list[type[BaseModel]] = [*dict.fromkeys(KINDS.values()), Header, Run, Source, Packing]
+    models: list[type[BaseModel]] = [*dict.fromkeys(KINDS.values()), Header, Run, Storage, Constant, Packing]
     definitions = models_json_schema([(model, "validation") for model in models])[1]["$defs"]
     for name, definition in definitions.items():
         if definition.get("type") in ("integer", "number"):
@@ -85,12 +85,14 @@ def _blocks() -> Json:
 
 
 def _schemes() -> Json:
+    run = {"anyOf": [{"type": "integer", "minimum": 0}, _TEXT | {"pattern": "^[0-9]+(-[0-9]+)?$"}]}
     layout = {
-        "tensors": _mapping_of({"anyOf": [_TEXT, _ref("Source")]}),
+        "tensors": _mapping_of({"anyOf": [_TEXT, _ref("Storage"), _ref("Constant")]}),
         "ignore": _one_or_more(_TEXT),
         "prefix": _TEXT,
         "rename": _mapping_of(_TEXT),
         "packed": _ref("Packing"),
+        "layers": _one_or_more(run) | {"description": "For each layer of the spec, the checkpoint's layer."},
     }
     inline = _closed(layout | {"extends": _ref("Scheme"), "layouts": _mapping_of(_closed(layout))})
     return {"Scheme": {"anyOf": [_TEXT | {"examples": list(bundled("checkpoints"))}, inline]}}

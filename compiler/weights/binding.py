@@ -5,20 +5,18 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-import numpy as np
-
 from compiler.errors import CheckpointError, warn
 from compiler.ir.weights import Format
 from compiler.quoting import visible
-from compiler.spec.parameters import parameters as parameters_of
+from compiler.spec.parameters import parameters
 from compiler.spec.scheme import Layout
 from compiler.spec.tree import Spec
 from compiler.weights.checkpoint import Header, Shards, fetch_shards, find_shards, read_headers
-from compiler.weights.encodings import Encoded, Mxfp4Tensor
 from compiler.weights.files import ADAPTER_REMEDY, Files, HubError, one_line
+from compiler.weights.formats.base import Values
 from compiler.weights.leftovers import Leftovers, sort_leftovers
-from compiler.weights.names import TensorNames
-from compiler.weights.placement import Placement, place, table_path, tensors_of
+from compiler.weights.names import TensorNames, stored_layers
+from compiler.weights.placement import Filled, Origin, Placement, layer_of, place, table_path, tensors_of
 from compiler.weights.reader import Reader
 from compiler.weights.tying import is_copy, untied
 from compiler.weights.unsupported import configured_quantisation, refuse_declared_quantisation, refuse_tensors
@@ -34,16 +32,17 @@ class Binding:
     """The name of the layout that was recognised. Empty if the scheme has only one."""
     formats: dict[str, Format]
     """How the experts are stored, by the path of each of their matrices."""
-    _parameters: dict[str, Encoded]
+    _origins: dict[str, Origin]
     _reader: Reader
 
-    def read(self, parameter_path: str, window: Sequence[slice] | None = None) -> np.ndarray | Mxfp4Tensor:
+    def read(self, parameter_path: str, window: Sequence[slice] | None = None) -> Values:
         """One parameter, in the shape that `parameter_shapes` gives it and the type that it is stored in.
 
         With a `window`, only what lies within that span of each dimension is read.
-        Of quantised ones, only MXFP4 experts stay so. The others are expanded to float32.
+        Those in `formats` come in their format. Any other quantised one is expanded to float32.
         """
-        return self._parameters[parameter_path].read(self._reader, window)
+        origin = self._origins[parameter_path]
+        return origin.read(self._reader, window or [slice(None)] * len(origin.shape))
 
 
 @dataclass(frozen=True)
@@ -61,20 +60,21 @@ class Fit:
         """Downloads the shards."""
         reader = Reader(fetch_shards(self.files, self._headers))
         spec = self.spec
-        parameters = dict(self._placement.parameters)
+        origins = dict(self._placement.origins)
         # Every process of a mesh compares all the rows, not just its own, so that all build the same program.
         for path, head in self._placement.stored_heads.items():
-            table = parameters[table_path(spec)]
-            if is_copy(head, table, reader, parameters_of(spec)[table_path(spec)].shape):
+            table = origins[table_path(spec)]
+            if is_copy(head, table, reader):
                 continue
+            table_name = next(iter(tensors_of(table)), table_path(spec))
             warn(
-                f"{self.files.name}: the head is tied to {one_line(tensors_of(table)[0])}, but the stored "
+                f"{self.files.name}: the head is tied to {one_line(table_name)}, but the stored "
                 f"{one_line(tensors_of(head)[0])} differs from that and is used, as in transformers; "
                 "set `tie_word_embeddings` to false in the config, or `tied: false` in the spec"
             )
             spec = untied(spec, path)
-            parameters[f"{path}.weight"] = head
-        return Binding(spec, self.layout, self.formats, parameters, reader)
+            origins[f"{path}.weight"] = head
+        return Binding(spec, self.layout, self.formats, origins, reader)
 
 
 @dataclass(frozen=True)
@@ -130,34 +130,52 @@ def _fit(spec: Spec, files: Files, shards: Shards) -> Fit:
         refuse_tensors(files, dtypes, reads_packed=any(layout.packed for layout in spec.layouts))
         raise CheckpointError(_report(spec, files, best))
     formats = _formats(spec, best.placement)
-    for remark in _remarks(files, shards, best.leftovers):
+    for remark in _remarks(files, shards, best):
         warn(f"{files.name}: {remark}")
     return Fit(spec, files, best.layout.name, formats, headers, best.placement)
 
 
 def _attempt(spec: Spec, layout: Layout, names: TensorNames) -> _Attempt:
     placement = place(spec, layout, names)
-    encodings = [*placement.parameters.values(), *placement.stored_heads.values()]
-    wanted = {name: one for each in encodings for one in each.extractions for name in one.names}
-    leftovers = sort_leftovers(spec, layout, names, wanted, placement.renamed > 0)
-    present = {name: want for name, want in wanted.items() if name in names}
-    wrong_shapes = [name for name, want in present.items() if names[name].shape != want.stored_shape]
-    wrong_types = [name for name, want in present.items() if names[name].dtype not in want.dtypes]
+    origins = [*placement.origins.values(), *placement.stored_heads.values()]
+    wanted = [(name, each) for origin in origins for each in origin.extractions for name in each.names]
+    used = dict.fromkeys(name for name, _ in wanted)
+    leftovers = sort_leftovers(spec, layout, names, used, placement.renamed > 0)
+
+    # Several rules may read one tensor. Each is checked, and the tensor is listed once.
+    wrong_shapes: dict[str, str] = {}
+    wrong_types: dict[str, str] = {}
+    for name, extraction in wanted:
+        header = names.get(name)
+        if header is None:
+            continue
+        if problem := extraction.shape_problem(header.shape):
+            wrong_shapes[name] = f"{one_line(name)} is {one_line(str(list(header.shape)))}, {problem}"
+        if header.dtype not in extraction.dtypes:
+            wrong_types[name] = f"{one_line(name)} is {one_line(header.dtype)}, not {' or '.join(extraction.dtypes)}"
     differences = {
+        "Layers that are not stored": _absent_layers(layout, names, placement),
         "Parameters without a tensor": [visible(problem) for problem in placement.problems],
-        "Missing tensors": [one_line(name) for name in wanted if name not in present],
+        "Missing tensors": [one_line(name) for name in used if name not in names],
         "Unexpected tensors": [one_line(name) for name in leftovers.unexpected],
-        "Wrong shapes": [
-            f"{one_line(name)} is {one_line(str(list(names[name].shape)))}, "
-            f"but the spec needs {list(wanted[name].stored_shape)}"
-            for name in wrong_shapes
-        ],
-        "Unsupported types": [
-            f"{one_line(name)} is {one_line(names[name].dtype)}, not {' or '.join(wanted[name].dtypes)}"
-            for name in wrong_types
-        ],
+        "Wrong shapes": list(wrong_shapes.values()),
+        "Unsupported types": list(wrong_types.values()),
     }
-    return _Attempt(layout, placement, leftovers, differences, leftovers.unexpected + wrong_types)
+    return _Attempt(layout, placement, leftovers, differences, [*leftovers.unexpected, *wrong_types])
+
+
+def _absent_layers(layout: Layout, names: TensorNames, placement: Placement) -> list[str]:
+    """The items of the layout's `layers` that the checkpoint lacks. A layer without parameters needs none."""
+    if layout.layers is None:
+        return []
+    stored = set(stored_layers(layout, names).values())
+    known = f"the checkpoint's last is {max(stored)}" if stored else "the checkpoint has none under the scheme's names"
+    with_parameters = set(map(layer_of, placement.origins))
+    return [
+        f"`layers` takes layer {layer} of the spec from layer {index}; {known}"
+        for layer, index in enumerate(layout.layers.indices)
+        if layer in with_parameters and index not in stored
+    ]
 
 
 def _report(spec: Spec, files: Files, attempt: _Attempt) -> str:
@@ -170,7 +188,7 @@ def _report(spec: Spec, files: Files, attempt: _Attempt) -> str:
     return "\n".join(lines)
 
 
-def _remarks(files: Files, shards: Shards, leftovers: Leftovers) -> list[str]:
+def _remarks(files: Files, shards: Shards, attempt: _Attempt) -> list[str]:
     """What the user should know of a checkpoint that loads."""
     remarks = [shards.warning] if shards.warning else []
     if files.has("adapter_config.json"):
@@ -180,16 +198,23 @@ def _remarks(files: Files, shards: Shards, leftovers: Leftovers) -> list[str]:
             f"config.json declares {method} quantisation, which is not supported, but no tensor is stored that way; "
             "they are loaded as they are"
         )
-    if heads := leftovers.task_heads:
-        others = f" and {len(heads) - 1} more" if len(heads) > 1 else ""
-        remarks.append(f"tensors outside the language model are left out ({one_line(heads[0])}{others})")
-    return remarks + _idle_patterns(leftovers)
+    if heads := attempt.leftovers.task_heads:
+        remarks.append(f"tensors outside the language model are left out ({_first_of(heads)})")
+    origins = attempt.placement.origins.values()
+    if absent := [origin.absent for origin in origins if isinstance(origin, Filled) and origin.absent]:
+        remarks.append(f"the scheme's `default` stands in for tensors that are absent ({_first_of(absent)})")
+    return remarks + _idle_patterns(attempt.leftovers)
+
+
+def _first_of(names: list[str]) -> str:
+    others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+    return one_line(names[0]) + others
 
 
 def _idle_patterns(leftovers: Leftovers) -> list[str]:
     return [
         f"the `ignore` pattern `{one_line(pattern)}` has no effect: it matches only tensors that are bound, such as "
-        f"{one_line(example)}. To skip a layer, give the later ones their own rules under `tensors`"
+        f"{one_line(example)}. To skip a layer, list those to keep under the scheme's `layers`, as in `[0-3, 5]`"
         for pattern, example in leftovers.idle_patterns.items()
     ]
 
@@ -206,10 +231,10 @@ def _condensed(items: list[str]) -> list[str]:
 def _formats(spec: Spec, placement: Placement) -> dict[str, Format]:
     formats: dict[str, Format] = {}
     by_op: dict[str, Format] = {}
-    for path, parameter in parameters_of(spec).items():
+    for path, parameter in parameters(spec).items():
         if not parameter.experts or len(parameter.shape) != 3:
             continue
-        formats[path] = placement.parameters[path].format
+        formats[path] = placement.origins[path].format.name
         op = path.removesuffix(".weight").rpartition(".")[0]
         if by_op.setdefault(op, formats[path]) != formats[path]:
             mixed = " and ".join(sorted((by_op[op], formats[path]), reverse=True))

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from compiler.ir.weights import Shape
 from compiler.spec.scheme import Layout
 from compiler.spec.tree import Spec
-from compiler.weights.names import TensorNames, base_prefix
+from compiler.weights.names import TensorNames, base_prefix, stored_layers
 
 _BUFFER = re.compile(
     r"(^|\.)_?((original_)?inv_freq|(cos|sin)_cached|cos_sin_cache|freqs_cis|rope\.freqs|position_ids"
@@ -36,14 +36,19 @@ def sort_leftovers(spec: Spec, layout: Layout, names: TensorNames, used: Collect
     spellings = {name: [name, stem, ".".join([*base, stem])] if renamed else [name] for name, stem in stems.items()}
 
     ignored: set[str] = set()
+    layer_count = len(spec.layers)
+    if layout.layers:
+        kept = set(layout.layers.indices)
+        ignored.update(name for name, layer in stored_layers(layout, names).items() if layer not in kept)
+        layer_count = max(kept) + 1  # So that `{layers}` is still past every layer in use.
     for pattern in layout.ignore:
-        filled = pattern.replace("{layers}", str(len(spec.layers)))
+        filled = pattern.replace("{layers}", str(layer_count))
         matched = [name for name in names if any(fnmatchcase(each, filled) for each in spellings[name])]
         ignored.update(matched)
         if matched and all(name in used for name in matched):
             leftovers.idle_patterns[pattern] = min(matched)
 
-    own_stems = [names.stem(layout.stored_name(rule.source.name)) for rule in layout.rules.values()]
+    own_stems = [names.stem(layout.stored_name(storage.name)) for storage in layout.storages()]
     own_stems += [stems[name] for name in used if name in stems]
     own_modules = {stem.partition(".")[0] for stem in own_stems}
     # Where the base model has a prefix, all that lacks it is outside. Elsewhere only its name tells a head.

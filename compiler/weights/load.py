@@ -7,17 +7,15 @@ from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from compiler.devices import Devices, Position, bytes_per_device
-from compiler.errors import CheckpointError
-from compiler.ir.weights import Shape, Weight
+from compiler.ir.weights import Parameter, Weight
 from compiler.parallel import map_in_threads
 from compiler.progress import progress
-from compiler.spec.rules import MXFP4_BLOCK
-from compiler.weights.binding import Binding, Mxfp4Tensor
-from compiler.weights.recipes import Stored, abstract_weight, anonymous, assemble, spec_of
-from pallas_kernels.matmul.mxfp4 import EXACT_SCALES
+from compiler.weights.binding import Binding
+from compiler.weights.formats import FORMATS
+from compiler.weights.formats.base import Values
+from compiler.weights.recipes import abstract_weight, anonymous, assemble, spec_of
 
 _THREADS = 8
 _MOST_BYTES_IN_FLIGHT = 2**30
@@ -35,7 +33,7 @@ def load_weights(
     def load(name: str) -> jax.Array:
         weight = weights[name]
         with in_flight.reserve(sizes[name]), jax.default_device(devices.first):
-            parameters = devices.distribute(weight.axes, functools.partial(_read_parts, binding, weight))
+            parameters = devices.distribute(weight.axes, functools.partial(_read_shards, binding, weight))
             array = _assemble(anonymous(weight), dtype, devices, parameters).block_until_ready()
         advance(sizes[name])
         return array
@@ -48,7 +46,8 @@ class _ByteBudget:
     """Bounds the arrays that are on their way, each of which has a copy on the host and two on the device."""
 
     def __init__(self, size: int) -> None:
-        self._size, self._reserved = size, 0
+        self._size = size
+        self._reserved = 0
         self._released = threading.Condition()
 
     @contextlib.contextmanager
@@ -66,41 +65,21 @@ class _ByteBudget:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _assemble(weight: Weight, dtype: jnp.dtype, devices: Devices, parameters: list[Stored]) -> jax.Array:
-    return devices.on_each(functools.partial(assemble, weight, dtype), spec_of(weight), spec_of(weight))(parameters)
+def _assemble(weight: Weight, dtype: jnp.dtype, devices: Devices, parameters: list[Values | None]) -> jax.Array:
+    on_each_device = devices.on_each(functools.partial(assemble, weight, dtype), spec_of(weight), spec_of(weight))
+    return on_each_device(parameters)
 
 
-def _read_parts(binding: Binding, weight: Weight, position: Position) -> list[Stored]:
-    return [
-        source.path and _read(binding, source.path, source.starts(position), source.shape) for source in weight.sources
-    ]
+def _read_shards(binding: Binding, weight: Weight, position: Position) -> list[Values | None]:
+    """Of each parameter in the weight, the part that the device at this position holds."""
+    weight_format = FORMATS[weight.format]
 
+    def read(parameter: Parameter) -> Values | None:
+        if parameter.path is None:
+            return None
+        extents = zip(parameter.starts(position), parameter.shape, strict=True)
+        values = binding.read(parameter.path, [slice(start, start + size) for start, size in extents])
+        weight_format.check(parameter.path, values)
+        return weight_format.pad(values, parameter.shape)
 
-def _read(binding: Binding, path: str, starts: list[int], shape: Shape) -> Stored:
-    tensor = binding.read(path, [slice(start, start + size) for start, size in zip(starts, shape, strict=True)])
-    if not isinstance(tensor, Mxfp4Tensor):
-        return _padded(tensor, shape)
-    _check_scales(path, tensor)
-    groups = *shape[:-1], shape[-1] // MXFP4_BLOCK
-    return _padded(tensor.blocks, (*groups, MXFP4_BLOCK // 2)), _padded(tensor.scales, groups)
-
-
-def _padded(array: np.ndarray, shape: Shape) -> np.ndarray:
-    if array.shape == shape:
-        return array
-    return np.pad(array, [(0, wanted - size) for size, wanted in zip(array.shape, shape, strict=True)])
-
-
-def _check_scales(path: str, tensor: Mxfp4Tensor) -> None:
-    """Packing clamps the codes. That errs by less than 2**-90 for small ones, and not at all for a block of zeros."""
-    outside = tensor.scales > EXACT_SCALES[-1]
-    if not outside.any():
-        return
-    codes = tensor.scales[outside]
-    refused = codes[(codes == 255) | np.any(tensor.blocks[outside] & 0x77, axis=-1)]
-    if refused.size:
-        code = int(refused[0])
-        raise CheckpointError(
-            f"{path} has the MXFP4 scale code {code}, which means {'NaN' if code == 255 else f'2**{code - 127}'}; "
-            f"codes up to {EXACT_SCALES[-1]} are supported. The file is probably damaged: fetch it again"
-        )
+    return [read(parameter) for parameter in weight.sources]

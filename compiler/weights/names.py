@@ -1,6 +1,8 @@
 """Finds a scheme's tensors among names that have gained or lost a prefix."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import product
 
 from compiler.spec.scheme import Layout
 from compiler.weights.checkpoint import Header
@@ -54,11 +56,24 @@ class TensorNames(Mapping[str, Header]):
 
 def base_prefix(layout: Layout) -> list[str]:
     """The parts of a name that lead to the base model, which holds the list of layers: `a.b` in `a.b.h.{layer}`."""
-    for rule in layout.rules.values():
-        before, found, _ = layout.stored_name(rule.source.name).partition(".{layer}")
+    for storage in layout.storages():
+        before, found, _ = layout.stored_name(storage.name).partition(".{layer}")
         if found:
             return before.split(".")[:-1] or layout.prefix.split(".")[:-1]
     return layout.prefix.split(".")[:-1]
+
+
+def stored_layers(layout: Layout, names: TensorNames) -> dict[str, int]:
+    """The layer of each tensor whose name starts like a rule's, up to `{layer}`, whether or not a rule binds it."""
+    templates = (names.stem(layout.stored_name(name)) for storage in layout.storages() for name in storage.names)
+    starts = {template.partition("{layer}")[0] for template in templates if "{layer}" in template}
+    patterns = [re.compile(re.escape(start) + "([0-9]{1,9})") for start in sorted(starts)]
+    layers = {}
+    for name in names:
+        for stem, pattern in product((names.stored_stem(name), names.stem(name)), patterns):
+            if found := pattern.match(stem):
+                layers[name] = int(found[1])
+    return layers
 
 
 def _shared_prefix(names: Iterable[str]) -> str:

@@ -2,25 +2,52 @@
 
 import math
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
-from compiler.ir.weights import Parameter
+import numpy as np
+
+from compiler.ir.weights import Parameter, Shape
 from compiler.spec.ops import Embedding, LmHead
-from compiler.spec.parameters import parameters as parameters_of
-from compiler.spec.scheme import Layout, Rule
+from compiler.spec.parameters import parameters
+from compiler.spec.scheme import Constant, Layout, Rule, Split
 from compiler.spec.tree import Spec
-from compiler.weights.encodings import Encoded, MisfitError, mxfp4_blocks, packed_words
+from compiler.weights.extraction import Extraction, FusedPart, MisfitError
+from compiler.weights.formats import recognise
+from compiler.weights.formats.base import Candidate, Encoded, WeightFormat
+from compiler.weights.formats.dense import DENSE
 from compiler.weights.names import TensorNames
-from compiler.weights.transforms import Extraction, Rows
+from compiler.weights.reader import Reader
 
 _LAYER = re.compile(r"^layers\.(\d+)")
+_STACKING = re.compile(r"\{(expert|index)\}")
+
+
+@dataclass(frozen=True)
+class Filled:
+    """A parameter that no tensor holds, with one value throughout."""
+
+    shape: Shape
+    value: float
+    absent: str | None = None
+    """The tensor that the value is the `default` for."""
+    extractions: ClassVar[tuple[Extraction, ...]] = ()
+    format: ClassVar[WeightFormat] = DENSE
+
+    def read(self, reader: Reader, window: Sequence[slice]) -> np.ndarray:
+        return DENSE.crop(np.broadcast_to(np.float32(self.value), self.shape), window)
+
+
+type Origin = Encoded | Filled
+"""Where a parameter's values come from."""
 
 
 @dataclass(frozen=True)
 class Placement:
-    parameters: dict[str, Encoded]
-    """Their tensors go by the checkpoint's own names."""
-    stored_heads: dict[str, Encoded]
+    origins: dict[str, Origin]
+    """By parameter path. Their tensors go by the checkpoint's own names."""
+    stored_heads: dict[str, Origin]
     """The matrices that the checkpoint stores for tied heads beside the table, by the path of each head."""
     problems: list[str]
     """Why the layout cannot hold the other parameters."""
@@ -28,42 +55,33 @@ class Placement:
     """How many tensors were found under another prefix than the scheme's."""
 
 
-@dataclass(frozen=True)
-class _Match:
-    rule: Rule
-    name: str
-    parts: tuple[str, ...]
-    """The paths of the parameters that share the tensor."""
-
-
 def place(spec: Spec, layout: Layout, names: TensorNames) -> Placement:
-    wanted = dict(parameters_of(spec))
+    wanted = parameters(spec)
     tied = [use.path for use in spec.uses() if isinstance(use.op, LmHead) and use.op.tied]
-    for path in tied:
-        match = _match(f"{path}.weight", layout, names)
-        if match and _holds_values(names, match.name):
-            wanted[f"{path}.weight"] = wanted[table_path(spec)]
+    # A checkpoint may store a tied head all the same.
+    optional = {f"{head}.weight": wanted[table_path(spec)] for head in tied}
+    resolver = _Resolver(wanted | optional, layout, names)
 
-    parameters: dict[str, Encoded] = {}
+    origins: dict[str, Origin] = {}
     problems = []
     claimed: dict[str, str] = {}
-    for path in wanted:
+    for path in [*wanted, *filter(resolver.is_stored, optional)]:
         try:
-            encoded = _encoded(path, wanted, layout, names)
+            origin = resolver.origin(path)
         except MisfitError as misfit:
             problems.append(f"{path}: {misfit}")
             continue
-        parameters[path] = _under_stored_names(encoded, names)
-        for name, stored in zip(tensors_of(encoded), tensors_of(parameters[path]), strict=True):
+        origins[path] = _under_stored_names(origin, names)
+        for name, stored in zip(tensors_of(origin), tensors_of(origins[path]), strict=True):
             if claimed.setdefault(stored, name) != name:
                 problems.append(f"{path}: {stored} cannot stand for both {claimed[stored]} and {name}")
     renamed = sum(stored != name for stored, name in claimed.items())
 
-    heads = {path: parameters.pop(f"{path}.weight") for path in tied if f"{path}.weight" in parameters}
-    table = table_path(spec) if heads else None
-    if table in parameters and not _holds_values(names, tensors_of(parameters[table])[0]):
-        parameters[table] = heads.pop(next(iter(heads)))  # Some tools keep the head of a tied pair, not the table.
-    return Placement(parameters, heads, problems, renamed)
+    heads = {head: origins.pop(f"{head}.weight") for head in tied if f"{head}.weight" in origins}
+    if heads and resolver.is_absent(table_path(spec)):
+        # Some tools keep the head of a tied pair, not the table.
+        origins[table_path(spec)] = heads.pop(next(iter(heads)))
+    return Placement(origins, heads, problems, renamed)
 
 
 def table_path(spec: Spec) -> str:
@@ -71,76 +89,142 @@ def table_path(spec: Spec) -> str:
     return next(f"{use.path}.weight" for use in spec.uses() if isinstance(use.op, Embedding))
 
 
-def tensors_of(encoded: Encoded) -> list[str]:
-    return [name for extraction in encoded.extractions for name in extraction.names]
+def layer_of(path: str) -> int | None:
+    found = _LAYER.match(path)
+    return int(found[1]) if found else None
 
 
-def _holds_values(names: TensorNames, name: str) -> bool:
-    return name in names and all(names[name].shape)
+def tensors_of(origin: Origin) -> list[str]:
+    return [name for extraction in origin.extractions for name in extraction.names]
 
 
-def _under_stored_names(encoded: Encoded, names: TensorNames) -> Encoded:
-    extractions = (replace(each, names=tuple(map(names.stored, each.names))) for each in encoded.extractions)
-    return replace(encoded, extractions=tuple(extractions))
+def _under_stored_names(origin: Origin, names: TensorNames) -> Origin:
+    if isinstance(origin, Filled):
+        return origin
+    extractions = (replace(each, names=tuple(map(names.stored, each.names))) for each in origin.extractions)
+    return replace(origin, extractions=tuple(extractions))
 
 
-def _match(path: str, layout: Layout, names: TensorNames) -> _Match | None:
-    """Finds the rule with the longest key. What the key leaves of the path ends the tensor's name."""
-    layer = found[1] if (found := _LAYER.match(path)) else ""
-    key = path
-    while key:
-        if rule := layout.rules.get(key) or layout.rules.get(_LAYER.sub("layers.{layer}", key)):
-            rest = path[len(key) :]
-            parts = tuple(part.replace("{layer}", layer) + rest for part in rule.parts)
-            choices = [
-                layout.stored_name(name.replace("{layer}", layer) + rest)
-                for name in (rule.source.name, *rule.source.aliases)
-            ]
-            suffix = rule.source.mxfp4.blocks if rule.source.mxfp4 else ""
-            present = (name for name in choices if name.replace("{expert}", "0") + suffix in names)
-            return _Match(rule, next(present, choices[0]), parts)
-        key = key.rpartition(".")[0]
-    return None
+@dataclass(frozen=True)
+class _Match:
+    """A rule, applied to one parameter."""
+
+    rule: Rule
+    name: str
+    """With `{expert}` or `{index}` still in it."""
+    parts: tuple[str, ...]
+    """The paths of the parameters that share the tensor."""
 
 
-def _encoded(path: str, wanted: dict[str, Parameter], layout: Layout, headers: TensorNames) -> Encoded:
-    if (match := _match(path, layout, headers)) is None:
-        raise MisfitError("the scheme names no tensor for it; add one under `tensors`")
-    source = match.rule.source
-    parameter = wanted[path]
-    experts = parameter.shape[0] if parameter.experts else None
-    axis = 0 if experts is None else 1
-    stacked = "{expert}" in match.name
-    if stacked and experts is None:
-        raise MisfitError("it has no experts; remove `{expert}` from its tensor's name")
-    names = [match.name.replace("{expert}", str(i)) for i in range(experts if experts and stacked else 1)]
-    rows = _rows(path, match, wanted, axis)
-    whole = Extraction(tuple(names), stacked, experts, rows, parameter.shape[axis + 1 :], source.transpose)
-    if len(whole.row_shape) == 1 and source.mxfp4:
-        return mxfp4_blocks(whole, source.mxfp4)
-    if len(whole.row_shape) == 1 and layout.packed:
-        return packed_words(whole, layout.packed, headers)
-    return Encoded((whole,))
+@dataclass(frozen=True)
+class _Resolver:
+    parameters: dict[str, Parameter]
+    layout: Layout
+    names: TensorNames
 
+    def origin(self, path: str) -> Origin:
+        parameter = self.parameters[path]
+        match = self._match(path)
+        if match is None:
+            raise MisfitError("the scheme names no tensor for it; add one under `tensors`")
+        if isinstance(match, Constant):
+            return Filled(parameter.shape, match.value)
 
-def _rows(path: str, match: _Match, wanted: dict[str, Parameter], axis: int) -> Rows | None:
-    if absent := [part for part in match.parts if part not in wanted]:
-        raise MisfitError(f"it shares a tensor with {absent[0]}, which the spec does not have")
-    parts = [wanted[part] for part in match.parts]
-    if any(len(part.shape) <= axis for part in parts):
-        if len(parts) > 1:
-            raise MisfitError("a scalar has no axis to `split`")
+        storage = match.rule.storage
+        names = _unstacked(match.name, parameter)
+        stacked = bool(_STACKING.search(match.name))
+        out_axis = 1 if stacked or parameter.experts else 0
+        rank = len(parameter.shape) - out_axis
+        plain = Extraction(
+            names,
+            parameter.shape,
+            stacked=stacked,
+            reshape=storage.reshape,
+            span=storage.slice,
+            transpose=storage.transpose and rank >= 2,  # The same rule may bind a bias.
+            part=self._fused_part(path, match.parts, storage.split, out_axis) if storage.split else None,
+        )
+        encoded = recognise(Candidate(parameter, plain, rank == 2, storage, self.layout, self.names))
+        tensors = tensors_of(encoded)
+        if storage.default is not None and not any(name in self.names for name in tensors):
+            return Filled(parameter.shape, storage.default, absent=tensors[0])
+        return encoded
+
+    def is_stored(self, path: str) -> bool:
+        match = self._match(path)
+        return isinstance(match, _Match) and self._holds_values(match.name)
+
+    def is_absent(self, path: str) -> bool:
+        """Whether a rule names a tensor for it in vain."""
+        match = self._match(path)
+        return isinstance(match, _Match) and not self._holds_values(match.name)
+
+    def _holds_values(self, name: str) -> bool:
+        header = self.names.get(_STACKING.sub("0", name))
+        return header is not None and all(header.shape)
+
+    def _match(self, path: str) -> _Match | Constant | None:
+        """Finds the rule with the longest key. What the key leaves of the path ends the tensor's name."""
+        rules = self.layout.rules
+        # Or a constant for a part of one layer would lose to the longer keys that all layers share.
+        literal = next((rules[key] for key in _prefixes(path) if key in rules), None)
+        if isinstance(literal, Constant):
+            return literal
+        for key in _prefixes(path):
+            rule = rules.get(key) or rules.get(_LAYER.sub("layers.{layer}", key))
+            if isinstance(rule, Rule):
+                return self._apply(rule, path, path.removeprefix(key))
+            if rule:
+                return rule
         return None
-    sizes = tuple(part.shape[axis] for part in parts)
-    match match.rule.source.split:
-        case "per_head" if all(part.heads for part in parts):
-            groups = math.gcd(*(part.heads or 0 for part in parts))
-        case "per_head":
-            raise MisfitError("only outputs that form heads can be split `per_head`")
-        case "alternating":
-            groups = max(sizes)
-        case _:
-            groups = 1
-    if any(size % groups for size in sizes):
-        raise MisfitError(f"parts of {list(sizes)} rows cannot be split `{match.rule.source.split}`")
-    return Rows(sizes, match.parts.index(path), groups)
+
+    def _apply(self, rule: Rule, path: str, rest: str) -> _Match:
+        layer = layer_of(path) or 0  # Outside the layers, a rule has no `{layer}` to fill.
+        stored_layer = self.layout.stored_layer(layer)
+        parts = tuple(part.replace("{layer}", str(layer)) + rest for part in rule.parts)
+        choices = [
+            self.layout.stored_name(name.replace("{layer}", str(stored_layer)) + rest) for name in rule.storage.names
+        ]
+        present = (name for name in choices if _STACKING.sub("0", name) + rule.storage.suffix in self.names)
+        return _Match(rule, next(present, choices[0]), parts)
+
+    def _fused_part(self, path: str, paths: tuple[str, ...], split: Split, axis: int) -> FusedPart:
+        if absent := [part for part in paths if part not in self.parameters]:
+            raise MisfitError(f"it shares a tensor with {absent[0]}, which the spec does not have")
+        parts = [self.parameters[part] for part in paths]
+        if any(len(part.shape) <= axis for part in parts):
+            raise MisfitError("a scalar has no axis to `split`; use `slice` and `reshape`")
+        sizes = tuple(part.shape[axis] for part in parts)
+        match split:
+            case "end_to_end":
+                groups = 1
+            case "alternating":
+                groups = max(sizes)
+            case "per_head":
+                heads = [part.heads for part in parts if part.heads]
+                if len(heads) < len(parts):
+                    raise MisfitError("only outputs that form heads can be split `per_head`")
+                if axis and not self.parameters[path].experts:
+                    raise MisfitError("`per_head` groups the first axis, which `{index}` takes; use another `split`")
+                groups = math.gcd(*heads)
+        if any(size % groups for size in sizes):
+            raise MisfitError(f"parts of {list(sizes)} rows cannot be split `{split}`")
+        return FusedPart(axis, sizes, paths.index(path), groups)
+
+
+def _prefixes(path: str) -> Iterator[str]:
+    """The path and each start of it, longest first."""
+    while path:
+        yield path
+        path = path.rpartition(".")[0]
+
+
+def _unstacked(name: str, parameter: Parameter) -> tuple[str, ...]:
+    """The tensors that a name stands for."""
+    if not _STACKING.search(name):
+        return (name,)
+    if "{expert}" in name and not parameter.experts:
+        raise MisfitError("it has no experts; remove `{expert}` from its tensor's name, or use `{index}`")
+    if not parameter.shape:
+        raise MisfitError("a scalar has no axis to stack along; remove `{index}` from its tensor's name")
+    return tuple(_STACKING.sub(str(index), name) for index in range(parameter.shape[0]))

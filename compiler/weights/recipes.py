@@ -2,18 +2,15 @@
 
 import functools
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from compiler.ir.weights import Init, Weight
-from pallas_kernels.matmul import mxfp4
+from compiler.weights.formats import FORMATS
+from compiler.weights.formats.base import Values
 from pallas_kernels.matmul.problem import ALIGNMENT, interleave
-
-type Stored = Any
-"""An array, or MXFP4's `(blocks [..., in / 32, 16], scales [..., in / 32])`. None for a source of zeros."""
 
 
 def anonymous(weight: Weight) -> Weight:
@@ -24,20 +21,22 @@ def anonymous(weight: Weight) -> Weight:
 
 def spec_of(weight: Weight) -> PartitionSpec:
     """The devices' arrays lie end to end. Each is made from its own parts of the parameters."""
-    return PartitionSpec(weight.axes)
+    return PartitionSpec(weight.axes) if weight.axes else PartitionSpec()  # A scalar has no dimension to name.
 
 
-def assemble(weight: Weight, dtype: jnp.dtype, parameters: list[Stored]) -> jax.Array:
-    def one_matrix(parts: list[Stored]) -> jax.Array:
-        if weight.format == "mxfp4":
-            codes = _join(weight, [_align(blocks.reshape(len(blocks), -1), 2) for blocks, _ in parts])
-            return mxfp4.pack(codes, _join(weight, [_align(scales, 32) for _, scales in parts]))
-        joined = _join(weight, [_align(part, 1) if weight.experts else part for part in parts])
-        joined = joined.astype(jnp.float32 if weight.dtype == "float32" else dtype)
-        return joined + weight.offset if weight.offset else joined
+def assemble(weight: Weight, dtype: jnp.dtype, parameters: list[Values | None]) -> jax.Array:
+    """`parameters` has None for each source that stands for zeros."""
+    target = jnp.float32 if weight.dtype == "float32" else dtype
 
-    filled = [jnp.zeros(s.shape) if p is None else p for s, p in zip(weight.sources, parameters, strict=True)]
-    return jax.vmap(one_matrix)(filled) if weight.experts else one_matrix(filled)
+    def pack(parts: list[Values]) -> jax.Array:
+        packed = FORMATS[weight.format].pack(parts, functools.partial(_join, weight), target)
+        return packed + weight.offset if weight.offset else packed
+
+    parts = [
+        jnp.zeros(source.shape) if values is None else values
+        for source, values in zip(weight.sources, parameters, strict=True)
+    ]
+    return jax.vmap(pack)(parts) if weight.experts else pack(parts)
 
 
 def abstract_weight(weight: Weight, dtype: jnp.dtype) -> jax.ShapeDtypeStruct:
@@ -47,21 +46,21 @@ def abstract_weight(weight: Weight, dtype: jnp.dtype) -> jax.ShapeDtypeStruct:
 
 @functools.cache
 def _abstract(weight: Weight, dtype: jnp.dtype) -> jax.ShapeDtypeStruct:
-    def parameter(shape: tuple[int, ...]) -> Stored:
-        if weight.format != "mxfp4":
-            return jax.ShapeDtypeStruct(shape, jnp.float32)
-        groups = (*shape[:-1], shape[-1] // 32)
-        return jax.ShapeDtypeStruct((*groups, 16), jnp.uint8), jax.ShapeDtypeStruct(groups, jnp.uint8)
-
-    made = jax.eval_shape(functools.partial(assemble, weight, dtype), [parameter(s.shape) for s in weight.sources])
+    parameters = [FORMATS[weight.format].abstract(source.shape) for source in weight.sources]
+    made = jax.eval_shape(functools.partial(assemble, weight, dtype), parameters)
     return jax.ShapeDtypeStruct(made.shape, made.dtype)
 
 
-def _align(array: jax.Array, inputs_per_column: int) -> jax.Array:
-    """Pad with zeros, which add nothing to any product."""
+def _join(weight: Weight, arrays: list[jax.Array], inputs_per_column: int) -> jax.Array:
+    if weight.experts:
+        arrays = [_aligned(array, inputs_per_column) for array in arrays]
+    if weight.interleaved:
+        return interleave(*arrays)
+    return jnp.concatenate(arrays) if len(arrays) > 1 else arrays[0]
+
+
+def _aligned(array: jax.Array, inputs_per_column: int) -> jax.Array:
+    """Padded with zeros, which add nothing to any product."""
     multiples = ALIGNMENT, ALIGNMENT // inputs_per_column
-    return jnp.pad(array, [(0, -size % multiple) for size, multiple in zip(array.shape, multiples, strict=False)])
-
-
-def _join(weight: Weight, parts: list[jax.Array]) -> jax.Array:
-    return interleave(*parts) if weight.interleaved else jnp.concatenate(parts)
+    padding = [(0, -size % multiple) for size, multiple in zip(array.shape, multiples, strict=False)]
+    return jnp.pad(array, padding)

@@ -4,17 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from compiler.ir.weights import Shape
 from compiler.spec.tree import Block, Residual, Spec, Sum, Use
-from compiler.weights.encodings import Encoded
+from compiler.weights.placement import Origin
 from compiler.weights.reader import Reader
 
 _CHUNK_VALUES = 1 << 22
 
 
-def is_copy(head: Encoded, table: Encoded, reader: Reader, shape: Shape) -> bool:
+def is_copy(head: Origin, table: Origin, reader: Reader) -> bool:
     """Whether all rows are equal, once one side is rounded to the other's type. A few are in memory at a time."""
-    rows, columns = shape
+    rows, columns = table.shape
     step = max(1, _CHUNK_VALUES // columns)
     for start in range(0, rows, step):
         window = [slice(start, start + step), slice(None)]

@@ -11,7 +11,7 @@ import pytest
 
 import compiler
 from compiler.environment import join_processes
-from compiler.weights.transforms import Extraction
+from compiler.weights.extraction import Extraction
 from tests.reference.agreement import SMALL
 from tests.runtime.checks import greedy
 

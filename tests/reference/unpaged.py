@@ -5,7 +5,8 @@ import functools
 import numpy as np
 
 from compiler.spec import ops, tree
-from compiler.weights.binding import Mxfp4Tensor, bind
+from compiler.weights.binding import bind
+from compiler.weights.formats.mxfp4 import Mxfp4Tensor
 from compiler.weights.sources import resolve
 from tests.reference.tiny import decode_mxfp4
 

@@ -10,8 +10,9 @@ from safetensors.numpy import save_file
 from compiler.errors import CheckpointError, SpecError
 from compiler.spec import literal_spec, load_spec
 from compiler.spec.parameters import parameter_shapes
-from compiler.weights.binding import Mxfp4Tensor, bind
+from compiler.weights.binding import bind
 from compiler.weights.files import locate
+from compiler.weights.formats.mxfp4 import Mxfp4Tensor
 from tests.reference import tiny
 
 SPEC = """\

@@ -38,7 +38,7 @@ def expanded(tmp_path):
 
 @pytest.mark.parametrize("mode", ["affine2", "affine3", "affine4", "affine5", "affine6", "affine8", "mxfp4"])
 def test_packed_words_expand_as_in_mlx(expanded, mode, monkeypatch):
-    monkeypatch.setattr("compiler.weights.encodings._CHUNK_VALUES", 256)
+    monkeypatch.setattr("compiler.weights.formats.mlx._CHUNK_VALUES", 256)
     np.testing.assert_allclose(expanded(mode), MLX[mode], rtol=0, atol=1e-6)
     for window in (np.s_[1:3, 70:101], np.s_[2:5, 96:192], np.s_[3:6, 128:256]):
         np.testing.assert_allclose(expanded(mode, window), MLX[mode][window], rtol=0, atol=1e-6)

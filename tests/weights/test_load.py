@@ -4,9 +4,12 @@ import pytest
 
 import compiler
 from compiler.devices import Devices
-from compiler.ir.weights import Parameter, Weight
-from compiler.weights.binding import Mxfp4Tensor
+from compiler.ir.mesh import MeshShape
+from compiler.ir.weights import Init, Parameter, Weight
+from compiler.spec import load_spec
+from compiler.weights.formats.mxfp4 import Mxfp4Tensor
 from compiler.weights.load import load_weights
+from compiler.weights.random import random_weights
 from pallas_kernels.matmul import mxfp4
 from tests.reference.tiny import decode_mxfp4
 
@@ -47,3 +50,18 @@ def test_a_block_of_zeros_may_have_any_scale_but_nan():
 def test_experts_stay_packed(tiny_gpt_oss):
     weights = compiler.compile(weights=tiny_gpt_oss, kv_pages=4).weights
     assert weights["layers.0.experts.down.weight"].nbytes == 8 * 128 * 192 * 17 // 32
+
+
+@pytest.mark.parametrize("mesh", [None, MeshShape(tensor=2)])
+def test_a_scalar_is_loaded_and_drawn(mesh):
+    class Scalar:
+        def read(self, *_):
+            return np.array(1.5)
+
+    parameters = (Parameter(f"layers.{layer}.mixer.alpha", (), Init(3.0, 0.1)) for layer in range(2))
+    weights = {each.path: Weight((each,), "float32", offset=1.0) for each in parameters}
+    dtype, devices = jnp.dtype("bfloat16"), Devices.find(mesh)
+    assert [array.tolist() for array in load_weights(weights, Scalar(), dtype, devices).values()] == [2.5, 2.5]
+    first, second = random_weights(weights, load_spec("qwen3-8b"), dtype, devices).values()
+    assert first.shape == () and first != second and abs(first - 4) < 0.2
+    assert first.sharding.device_set == set(devices.local)

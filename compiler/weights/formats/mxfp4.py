@@ -1,0 +1,131 @@
+"""MXFP4: 4-bit floats (E2M1), in blocks of 32 inputs that share a power of two. Only experts keep this format."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from compiler.errors import CheckpointError
+from compiler.ir.weights import Format, Shape
+from compiler.weights.extraction import Extraction, MisfitError
+from compiler.weights.formats.base import Candidate, Encoded, Join, WeightFormat, zero_padded
+
+if TYPE_CHECKING:
+    import jax
+    from jax.typing import DTypeLike
+
+    from compiler.weights.noise import Noise
+
+_BLOCK_SIZE = 32
+_BLOCK_BYTES = 16
+_SCALE_BIAS = 127
+_NAN_SCALE = 255
+_MAGNITUDE_BITS = 0x77
+_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+_E2M1 = np.concatenate([_MAGNITUDES, -_MAGNITUDES])
+_E2M1_RMS = 2.926  # Of codes drawn evenly.
+
+
+class Mxfp4Tensor(NamedTuple):
+    blocks: Any
+    """uint8 `[..., out, in / 32, 16]`: two codes in a byte, low nibble first."""
+    scales: Any
+    """uint8 `[..., out, in / 32]`: each block is multiplied by `2 ** (scale - 127)`."""
+
+
+class Mxfp4(WeightFormat):
+    name: Format = "mxfp4"
+    block_size = _BLOCK_SIZE
+    stored_bytes_per_value = (_BLOCK_BYTES + 1) / _BLOCK_SIZE
+
+    def recognise(self, candidate: Candidate) -> Encoded | None:
+        suffixes = candidate.storage.mxfp4
+        if suffixes is None or not candidate.is_matrix:
+            return None
+        if not candidate.parameter.experts:
+            raise MisfitError("only expert matrices can be stored as mxfp4 blocks")
+        candidate.require_whole_rows()
+        plain = candidate.plain
+
+        def tensor(suffix: str, shape: Shape) -> Extraction:
+            return replace(plain, names=tuple(name + suffix for name in plain.names), shape=shape, dtypes=("U8",))
+
+        scales = tensor(suffixes.scales, scales_shape(plain.shape))
+        blocks = tensor(suffixes.blocks, (*scales.shape, _BLOCK_BYTES))
+        return Encoded(plain.shape, (blocks, scales), Mxfp4Tensor, self)
+
+    def crop(self, values: Mxfp4Tensor, window: Sequence[slice]) -> Mxfp4Tensor:
+        *leading, inputs = window
+        blocks = slice(inputs.start // _BLOCK_SIZE, inputs.stop // _BLOCK_SIZE)
+        return Mxfp4Tensor(values.blocks[*leading, blocks], values.scales[*leading, blocks])
+
+    def check(self, path: str, values: Mxfp4Tensor) -> None:
+        """Packing clamps the scales. That errs by less than 2**-90 for small ones, and not at all for zeros."""
+        from pallas_kernels.matmul.mxfp4 import EXACT_SCALES
+
+        too_large = values.scales > EXACT_SCALES[-1]
+        if not too_large.any():
+            return
+        scales = values.scales[too_large]
+        nonzero = np.any(values.blocks[too_large] & _MAGNITUDE_BITS, axis=-1)
+        refused = scales[nonzero | (scales == _NAN_SCALE)]
+        if refused.size:
+            code = int(refused[0])
+            meaning = "NaN" if code == _NAN_SCALE else f"2**{code - _SCALE_BIAS}"
+            raise CheckpointError(
+                f"{path} has the MXFP4 scale code {code}, which means {meaning}; "
+                f"codes up to {EXACT_SCALES[-1]} are supported. The file is probably damaged: fetch it again"
+            )
+
+    def pad(self, values: Mxfp4Tensor, shape: Shape) -> Mxfp4Tensor:
+        scales = zero_padded(values.scales, scales_shape(shape))
+        blocks = zero_padded(values.blocks, (*scales.shape, _BLOCK_BYTES))
+        return Mxfp4Tensor(blocks, scales)
+
+    def abstract(self, shape: Shape) -> Mxfp4Tensor:
+        import jax
+
+        scales = jax.ShapeDtypeStruct(scales_shape(shape), np.uint8)
+        blocks = jax.ShapeDtypeStruct((*scales.shape, _BLOCK_BYTES), np.uint8)
+        return Mxfp4Tensor(blocks, scales)
+
+    def random(self, noise: Noise) -> Mxfp4Tensor:
+        """Even codes, under one of the two scales that are nearest to the deviation."""
+        import jax.numpy as jnp
+        from jax import lax
+
+        indices, inside = noise.indices(_BLOCK_SIZE)
+        lower = jnp.floor(jnp.log2(noise.deviation / _E2M1_RMS)).astype(jnp.int32) + _SCALE_BIAS
+        scales = lower + (noise.independent().bits(indices) & 1).astype(jnp.int32)
+        byte_indices = [index[..., None] for index in indices] + [lax.iota(jnp.uint32, _BLOCK_BYTES)]
+        blocks = jnp.where(inside[..., None], noise.bits(byte_indices), 0)
+        return Mxfp4Tensor(blocks.astype(jnp.uint8), scales.astype(jnp.uint8))
+
+    def pack(self, parts: list[Mxfp4Tensor], join: Join, dtype: DTypeLike) -> jax.Array:
+        from pallas_kernels.matmul import mxfp4
+
+        codes = join([part.blocks.reshape(len(part.blocks), -1) for part in parts], 2)
+        scales = join([part.scales for part in parts], _BLOCK_SIZE)
+        return mxfp4.pack(codes, scales)
+
+
+MXFP4 = Mxfp4()
+
+
+def scales_shape(shape: Shape) -> Shape:
+    *leading, inputs = shape
+    if inputs % _BLOCK_SIZE:
+        raise MisfitError(f"mxfp4 needs rows that are a multiple of {_BLOCK_SIZE} long, not {inputs}")
+    return *leading, inputs // _BLOCK_SIZE
+
+
+def dequantise(tensor: Mxfp4Tensor) -> np.ndarray:
+    """Float32 `[..., out, in / 32, 32]`."""
+    if (tensor.scales == _NAN_SCALE).any():
+        raise CheckpointError("a matrix has the MXFP4 scale code 255, which means NaN; fetch the checkpoint again")
+    codes = np.stack([tensor.blocks & 15, tensor.blocks >> 4], axis=-1)
+    values = _E2M1[codes].reshape(*tensor.scales.shape, _BLOCK_SIZE)
+    return np.ldexp(values, tensor.scales[..., None].astype(np.int32) - _SCALE_BIAS)
