@@ -1,9 +1,11 @@
 import numpy as np
+import pytest
 
 import compiler
 from tests.reference import tiny
 
 
+@pytest.mark.slow
 def test_activations_stay_finite_and_tokens_spread_over_the_experts(tmp_path):
     folder = tiny.gpt_oss(layers=12, experts=32, width=64).write(tmp_path)
     model = compiler.compile(folder, "random", kv_pages=32, kernels="xla")

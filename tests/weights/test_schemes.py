@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,12 +12,15 @@ import yaml
 from jsonschema import Draft202012Validator
 from safetensors.numpy import save_file
 
+from compiler.devices import Devices
 from compiler.errors import CheckpointError, SpecError
-from compiler.ir.weights import Parameter
+from compiler.ir.mesh import MeshShape, Shard
+from compiler.ir.weights import Parameter, Weight
 from compiler.spec import literal_spec, load_spec
 from compiler.tools.schema import schema
 from compiler.weights import binding, placement
 from compiler.weights.files import locate
+from compiler.weights.load import load_weights
 from tests.weights.saved import parameters_of, quietly, save, tensors_of
 
 SPEC = """\
@@ -130,6 +134,17 @@ def test_one_tensor(one, rule, parameter, stored, expected):
 def test_stacked_tensors(one, rule, parameter, stored, expected):
     tensors = {"t.0": counting(*stored), "t.1": np.asarray(10 + counting(*stored))}
     assert_reads(one(rule, parameter, tensors), "input.p", expected)
+
+
+def test_slices_and_constants_load_onto_a_mesh(bound):
+    shard = Parameter("input.a", (2, 2), shards=(Shard(0, "tensor", 3),))
+    weights = {"fused": Weight((shard, replace(shard, path="input.b")))}
+    scheme = "{tensors: {input.a: {from: t, reshape: [-1, 2], slice: {start: 1}}, input.b: {value: 9}}}"
+    checkpoint = bound(scheme, {"input.a": plain(3, 2), "input.b": plain(3, 2)}, {"t": counting(8)})
+    loaded = load_weights(weights, checkpoint, np.dtype("float32"), Devices.find(MeshShape(tensor=2)))
+    first, second = (each.data.tolist() for each in loaded["fused"].addressable_shards)
+    assert first == [[2, 3], [4, 5], [9, 9], [9, 9]]
+    assert second == [[6, 7], [0, 0], [9, 9], [0, 0]]
 
 
 def test_a_reshaped_slice_is_a_view_of_the_file(one):
