@@ -1,4 +1,4 @@
-"""Mosaic GPU kernels for Hopper, each with a plain JAX twin. Only the names below are public."""
+"""Mosaic GPU kernels for Hopper, each with a reference in plain JAX. Only the names below are public."""
 
 from pallas_kernels.kv_write.public import kv_cache_update, reshape_and_cache, store_decode
 

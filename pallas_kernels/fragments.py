@@ -1,7 +1,7 @@
 """Gathers and scatters between global memory and tensor-core fragments, which Pallas cannot express on Hopper.
 
 In a `[64, n]` fragment, a thread holds two rows that lie 8 apart, and two adjacent columns of every 8.
-The interpreter cannot run inline Mosaic, so each operation has a plain twin beside it.
+The interpreter cannot run inline Mosaic, so each operation has a reference in plain Pallas beside it.
 """
 
 from collections.abc import Iterator
@@ -52,7 +52,8 @@ def store_rows(ref: Ref, rows: jax.Array, values: jax.Array, backend: Backend) -
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), PER_ROW, FRAGMENT))
     def scatter(_: Any, target: ir.Value, rows: mgpu.FragmentedArray, values: mgpu.FragmentedArray) -> None:
-        for row, pairs in zip(_scalars(rows), values.registers.reshape(-1, 2).T, strict=True):
+        registers_by_row = values.registers.reshape(-1, 2).T
+        for row, pairs in zip(_scalars(rows), registers_by_row, strict=True):
             with mgpu.when(_is_row(row)):
                 for column, pair in zip(_own_columns(values.shape[1]), pairs, strict=True):
                     _store(target, row, column, pair)
@@ -75,13 +76,16 @@ def store_columns(
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), PER_COLUMN, FRAGMENT))
     def scatter(_: Any, target: ir.Value, rows: mgpu.FragmentedArray, values: mgpu.FragmentedArray) -> None:
-        warp, quad = arith.divui(thread(), i32(32)), arith.divui(arith.remui(thread(), i32(32)), i32(4))
+        warp = arith.divui(thread(), i32(32))
+        lane = arith.remui(thread(), i32(32))
+        quad = arith.divui(lane, i32(4))
         first = arith.addi(arith.muli(warp, i32(8 * kept)), quad)
         registers = values.registers.reshape(-1, 2)
         for index, row in enumerate(_scalars(rows)):
+            pair, element = divmod(index, 2)
             with mgpu.when(_is_row(row)):
                 for half in range(kept):
-                    value = mgpu.utils.vector_slice(registers[index // 2, half], slice(index % 2, index % 2 + 1))
+                    value = mgpu.utils.vector_slice(registers[pair, half], slice(element, element + 1))
                     _store(target, row, arith.addi(first, i32(8 * half)), value)
 
     scatter(ref.at[:, pl.ds(start, 32 * kept)], rows, values)
@@ -91,11 +95,13 @@ def swap_halves(values: jax.Array, backend: Backend) -> jax.Array:
     """Exchange the first and second 8 of every 16 rows. It is free: a thread holds both."""
     if backend is Backend.INTERPRETER:
         return values.reshape(4, 2, 8, -1)[:, ::-1].reshape(values.shape)
-    shape, dtype = values.shape, values.dtype
+    shape = values.shape
+    dtype = values.dtype
 
     @plgpu.inline_mgpu(arg_types=(FRAGMENT,), return_type=plgpu.ShapeDtypeStruct(shape, dtype, layout=FRAGMENT))
     def swap(_: Any, values: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        return from_registers(list(values.registers.reshape(-1, 2)[:, ::-1].flat), shape, FRAGMENT, dtype)
+        swapped = values.registers.reshape(-1, 2)[:, ::-1]
+        return from_registers(list(swapped.flat), shape, FRAGMENT, dtype)
 
     return swap(values)
 

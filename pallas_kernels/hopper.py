@@ -1,4 +1,4 @@
-"""What every kernel knows about the Hopper GPU, and how a kernel is chosen and launched."""
+"""What every kernel knows about the Hopper GPU, and how a kernel is launched."""
 
 import enum
 import math
@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
@@ -16,6 +15,8 @@ type Ref = Any  # Pallas exports no type that covers both refs and their views.
 
 MULTIPROCESSORS = 132
 SHARED_MEMORY = 227 * 1024
+RESERVED_SHARED_MEMORY = 4096
+"""What a tiling leaves free in each block, for barriers and alignment."""
 MMA_ROWS = 64
 MMA_DTYPES = (jnp.bfloat16, jnp.float16)
 
@@ -64,56 +65,8 @@ def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
-def share_registers(consumers: int, *, producer: bool) -> None:
-    """Hand the copying warpgroup's registers to the computing ones, in a block that has its multiprocessor alone."""
-    kept, given = {2: (40, 232), 3: (32, 160)}[consumers]
-    plgpu.set_max_registers(kept if producer else given, action="decrease" if producer else "increase")
-
-
-def for_own_items[Carry](
-    items: jax.Array | int, blocks: int, body: Callable[[jax.Array, Carry], Carry], carry: Carry
-) -> Carry:
-    """Deal `items` pieces of work to `blocks` persistent blocks in turn, and run this block's."""
-    block = lax.axis_index("block")
-    own = lax.div(items - block + (blocks - 1), blocks)
-    return lax.fori_loop(0, own, lambda turn, carry: body(block + turn * blocks, carry), carry)
-
-
-class Stages:
-    """The barriers of a ring of shared-memory slots that one warpgroup fills and the others drain.
-
-    Both sides count their steps from the start of the kernel, so copies run ahead across items of work.
-    """
-
-    def __init__(self, filled: Ref, drained: Ref) -> None:
-        self._filled, self._drained = filled, drained
-        self._depth = filled.shape[0]
-
-    @staticmethod
-    def barriers(depth: int, *, copies: int, consumers: int) -> tuple[Any, Any]:
-        return (
-            plgpu.Barrier(num_arrivals=copies, num_barriers=depth),
-            plgpu.Barrier(num_arrivals=consumers, num_barriers=depth),
-        )
-
-    def claim(self, step: jax.Array) -> tuple[jax.Array, Ref]:
-        """Wait for the step's slot to be free. Returns the slot, and the barrier that its copies complete on."""
-        slot = lax.rem(step, self._depth)
-        pl.when(step >= self._depth)(lambda: plgpu.barrier_wait(self._drained.at[slot]))
-        return slot, self._filled.at[slot]
-
-    def close(self, steps: jax.Array) -> None:
-        """Await the last releases: every phase of a barrier must be observed before the block ends."""
-        pl.loop(0, jnp.minimum(steps, self._depth))(lambda slot: plgpu.barrier_wait(self._drained.at[slot]))
-
-    def take(self, step: jax.Array) -> jax.Array:
-        """Wait for the step's data, and return its slot."""
-        slot = lax.rem(step, self._depth)
-        plgpu.barrier_wait(self._filled.at[slot])
-        return slot
-
-    def release(self, slot: jax.Array) -> None:
-        plgpu.barrier_arrive(self._drained.at[slot])
+def largest_divisor(number: int, most: int) -> int:
+    return max(divisor for divisor in range(1, most + 1) if number % divisor == 0)
 
 
 def divide(value: jax.Array, by: int) -> tuple[jax.Array, jax.Array]:
@@ -130,9 +83,15 @@ def row_numbers() -> jax.Array:
 
 
 def along_rows(values: jax.Array, like: jax.Array) -> jax.Array:
+    """Broadcast one value for each row."""
     return lax.broadcast_in_dim(values, like.shape, [0])
+
+
+def along_columns(values: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Broadcast one value for each column."""
+    return lax.broadcast_in_dim(values, shape, [1])
 
 
 def load_in_every_row(vector: Ref) -> jax.Array:
     values = plgpu.load(vector, layout=PER_COLUMN, optimized=False)
-    return lax.broadcast_in_dim(values, (MMA_ROWS, *values.shape), [1])
+    return along_columns(values, (MMA_ROWS, *values.shape))

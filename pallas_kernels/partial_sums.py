@@ -1,4 +1,4 @@
-"""A sum that its producer leaves to the next kernel, which reads the terms anyway."""
+"""Split-K partials and experts' outputs, whose sum is left to the next kernel: it reads them anyway."""
 
 import functools
 from typing import NamedTuple
@@ -9,13 +9,15 @@ import jax.numpy as jnp
 
 class PartialSums(NamedTuple):
     values: jax.Array
-    """`[terms, tokens, width]`."""
+    """`[partials, tokens, width]`."""
     weights: jax.Array | None = None
-    """Float32 `[n, tokens or more]`: term `i` has the weight `weights[i % n]`. A term of weight 0 may hold anything."""
+    """Routing weights, float32 `[n, tokens or more]`. Partial `i` has `weights[i % n]`; at 0 it may hold anything."""
 
     def total(self) -> jax.Array:
         values = self.values.astype(jnp.float32)
         if self.weights is not None:
-            shares = jnp.tile(self.weights[:, : values.shape[1], None], (len(values) // len(self.weights), 1, 1))
-            values = jnp.where(shares != 0, values * shares, 0)
+            partials, tokens, _ = values.shape
+            splits = partials // len(self.weights)
+            weights = jnp.tile(self.weights[:, :tokens, None], (splits, 1, 1))
+            values = jnp.where(weights != 0, values * weights, 0)
         return functools.reduce(jnp.add, jnp.unstack(values))  # Unrolled, it fuses with what follows.

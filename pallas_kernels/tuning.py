@@ -8,10 +8,12 @@ import yaml
 
 
 def tuned(kernel: str, **problem: float) -> dict[str, int]:
-    entries = _table()[kernel]
-    return next(
-        entry for entry in entries if all(problem[name] <= most for name, most in entry.get("up_to", {}).items())
-    )
+    """The kernel's first entry whose `up_to` limits all hold for the problem."""
+    for entry in _table()[kernel]:
+        limits = entry.get("up_to", {})
+        if all(problem[name] <= most for name, most in limits.items()):
+            return entry
+    raise LookupError(f"tuning.yaml has no entry of {kernel} for {problem}")
 
 
 @functools.cache

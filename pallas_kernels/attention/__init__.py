@@ -1,4 +1,4 @@
-"""Causal attention of packed queries over a paged KV cache."""
+"""Paged attention: causal flash attention of packed queries over a paged KV cache, with GQA."""
 
 import functools
 
@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.attention import hopper, reference
 from pallas_kernels.attention.problem import Scores
-from pallas_kernels.attention.tiling import choose_tiling
+from pallas_kernels.attention.tiling import Tiling, choose_tiling
 from pallas_kernels.hopper import MMA_DTYPES, MMA_ROWS, Backend
 
 __all__ = ["Scores", "paged_attention", "unsupported_reason"]
@@ -17,8 +17,12 @@ __all__ = ["Scores", "paged_attention", "unsupported_reason"]
 def unsupported_reason(
     *, dtype: DTypeLike, kv_dtypes: tuple[DTypeLike, DTypeLike], group: int, dims: tuple[int, int], page: int
 ) -> str | None:
-    """Why the Hopper kernel cannot take this attention, if it cannot. The pairs are of keys, then values."""
-    dtype, key_dtype, value_dtype = (jnp.dtype(each) for each in (dtype, *kv_dtypes))
+    """Why the Hopper kernel cannot take this attention, if it cannot.
+
+    `group` is the size of a GQA group. The pairs are of keys, then values.
+    """
+    dtype = jnp.dtype(dtype)
+    key_dtype, value_dtype = (jnp.dtype(each) for each in kv_dtypes)
     if dtype not in MMA_DTYPES:
         return f"the attention kernel computes in bfloat16 or float16, not {dtype}"
     for stored, dim in zip((key_dtype, value_dtype), dims, strict=True):
@@ -48,13 +52,14 @@ def paged_attention(
     scores: Scores,
     decode: bool,
     backend: Backend,
-    tiling: hopper.Tiling | None = None,
+    tiling: Tiling | None = None,
 ) -> jax.Array:
-    """Attend `[tokens, heads, dim]` queries to caches `[pages, page, kv_heads, dim]` that already hold their keys.
+    """Paged attention: `[tokens, heads, dim]` queries over `[pages, page, kv_heads, dim]` caches.
 
-    `rows` has the columns of `problem.py`, and `tables[table, position // page]` is a position's page. Entries that no
-    query can see are never followed. `sinks` is float32 `[heads]`. `decode` promises that no row has more than one
-    query. The result for a token that belongs to no row is undefined.
+    The caches already hold the queries' own keys. `rows` has the columns of `problem.py`, and the block table entry
+    `tables[table, position // page]` is a position's page. Entries that no query can see are never followed. `sinks` is
+    float32 `[heads]`. `decode` promises that no row has more than one query. The result for a token that belongs to no
+    row is undefined.
     """
     operands = queries, keys, values, tables, rows, sinks
     if backend is Backend.XLA:

@@ -1,7 +1,7 @@
-"""Paged attention for Hopper: one kernel for decode rows and prefill chunks.
+"""Paged flash attention for Hopper: one persistent, warp-specialised kernel for decode and chunked prefill.
 
-An item of work is a tile of one sequence's queries against one KV head. The heads of a group share their keys, so
-they are packed with the tile's tokens into the 64 rows of a wgmma. One warpgroup copies pages; the others compute.
+A work item is a tile of one sequence's queries against one KV head. The heads of a GQA group share their keys, so they
+are packed with the tile's tokens into the 64 rows of a wgmma. The producer copies pages by TMA; the consumers compute.
 """
 
 import functools
@@ -16,47 +16,90 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import hopper
+from pallas_kernels.attention import softmax
 from pallas_kernels.attention.problem import COUNT, FIRST, LENGTH, TABLE, Scores, chunk_start, cut_into_tiles
+from pallas_kernels.attention.softmax import LOG2_E, OnlineSoftmax
+from pallas_kernels.attention.tiling import Tiling, tile_size
 from pallas_kernels.fragments import load_rows, store_rows
-from pallas_kernels.hopper import MMA_ROWS, Backend, Ref, Stages, along_rows, divide
-
-LOG2_E = math.log2(math.e)
-_LOWEST = -1e30  # Finite, so that a query that has seen no key yet never computes inf - inf.
+from pallas_kernels.hopper import MMA_ROWS, Backend, Ref, along_rows, divide
+from pallas_kernels.pipeline import Pipeline, warp_specialize
 
 
 @dataclass(frozen=True)
-class Tiling:
-    warpgroups: int
-    """How many compute, on 64 rows each."""
-    keys: int
-    """Keys per pipeline step, a multiple of 64."""
-    stages: int
-    blocks_per_multiprocessor: int = 1
-    splits: int = 1
-    """Items that share a tile's keys between them, so that a small batch still fills the chip."""
-    fold_heads: bool = False
-    """Decode only. One item takes all of a row's heads: it sees each KV head's key as one more key, and masks the
-    pairs that do not belong together. That wastes no more than padding a group to 64 rows, and pages stay whole."""
+class Config:
+    """The kernel's static parameters. With folded heads, they describe the folded problem."""
+
+    scores: Scores
+    tiling: Tiling
+    heads: int
+    kv_heads: int
+    page: int
+    fold: int
+    """How many KV heads are folded into the axis of the keys, or 1."""
+    blocks: int
+    backend: Backend
+
+    @property
+    def group(self) -> int:
+        """The size of a GQA group."""
+        return self.heads // self.kv_heads
+
+    @property
+    def tokens_per_warpgroup(self) -> int:
+        return MMA_ROWS // self.group
+
+    @property
+    def keys_per_copy(self) -> int:
+        """A TMA copy stays within one page."""
+        return math.gcd(self.page, MMA_ROWS)
+
+
+class Inputs(NamedTuple):
+    keys: Ref
+    """`[pages, page, kv_heads, key_dim]`."""
+    queries: Ref
+    """`[tokens * heads, key_dim]`."""
+    sinks: Ref | None
+    tables: Ref
+    tiles: Ref
+    """`[tiles, 4]`, with the columns of `problem.py`."""
+    used: Ref | None
+    """`[1]`: how many leading tiles matter. None if all do."""
+    values: Ref
+
+
+class Outputs(NamedTuple):
+    result: Ref
+    """`[tokens * heads, value_dim]`, or with split-K the float32 partials `[splits, tokens * heads, value_dim]`."""
+    log_sum_exp: Ref | None = None
+    """With split-K, in base 2 and in the shape of the partials."""
+
+
+class Scratch(NamedTuple):
+    keys: Ref
+    """`[stages, keys, key_dim]`."""
+    queries: Ref
+    """`[consumers, 64, key_dim]`."""
+    values: Ref
+    wide_keys: Ref | None
+    """FP8 keys, converted to the queries' dtype."""
+    wide_values: Ref | None
+    """Likewise. Keys are FP8 only if values are."""
+    pipeline: Pipeline
+    prepared: Ref
+    """A barrier for each stage, on which the other consumers wait while the first one converts it."""
 
 
 @dataclass(frozen=True)
-class _Item:
+class _WorkItem:
     first: jax.Array
     count: jax.Array
     length: jax.Array
     table: jax.Array
-    head: jax.Array
+    kv_head: jax.Array
     split: jax.Array
     first_key: jax.Array
     steps: jax.Array
-
-
-class _Softmax(NamedTuple):
-    """The running state of an online softmax, in base 2."""
-
-    mixed: jax.Array
-    peak: jax.Array
-    total: jax.Array
 
 
 def attend(
@@ -72,231 +115,271 @@ def attend(
     tiling: Tiling,
     backend: Backend,
 ) -> jax.Array:
-    fold = keys.shape[2] if tiling.fold_heads else 1
+    """Launch `attention_kernel`, and reduce its split-K partials."""
+    fold = 1
     if tiling.fold_heads:
-        keys, values = (cache.reshape(len(cache), -1, 1, cache.shape[3]) for cache in (keys, values))
-        scores = replace(scores, window=scores.window and scores.window * fold)
-        scores = replace(scores, chunk=scores.chunk and scores.chunk * fold)
+        fold = keys.shape[2]
+        keys = keys.reshape(len(keys), -1, 1, keys.shape[3])
+        values = values.reshape(len(values), -1, 1, values.shape[3])
+        window = scores.window * fold if scores.window else None
+        chunk = scores.chunk * fold if scores.chunk else None
+        scores = replace(scores, window=window, chunk=chunk)
     tokens, heads, key_dim = queries.shape
-    pages, page, kv_heads, value_dim = values.shape
-    dtype, group, consumers = queries.dtype, heads // kv_heads, tiling.warpgroups
-    tokens_per_warpgroup = MMA_ROWS // group
-    piece = math.gcd(page, MMA_ROWS)  # Keys per copy.
-    narrow = [name for name, cache in (("keys", keys), ("values", values)) if cache.dtype != dtype]
-    tiles, used = (rows, None) if decode else cut_into_tiles(rows, tokens, consumers * tokens_per_warpgroup)
-    items_per_tile = kv_heads * tiling.splits
-    blocks = min(len(tiles) * items_per_tile, hopper.MULTIPROCESSORS * tiling.blocks_per_multiprocessor)
+    _, page, kv_heads, value_dim = values.shape
 
-    def kernel(gmem: dict[str, Ref], *refs: Ref) -> None:
-        *outputs, smem, (filled, drained), prepared = refs
-        stages, warpgroup = Stages(filled, drained), lax.axis_index("warpgroup")
-        items = (len(tiles) if decode else gmem["used"][0]) * items_per_tile
+    tiles = rows
+    used = None
+    if not decode:
+        tiles, used = cut_into_tiles(rows, tokens, tile_size(tiling.warpgroups, heads // kv_heads))
+    blocks = min(len(tiles) * kv_heads * tiling.splits, hopper.MULTIPROCESSORS * tiling.blocks_per_multiprocessor)
+    config = Config(scores, tiling, heads, kv_heads, page, fold, blocks, backend)
+    inputs = Inputs(keys, queries.reshape(-1, key_dim), sinks, tables, tiles, used, values)
 
-        def describe(index: jax.Array) -> _Item:
-            tile, rest = divide(index, items_per_tile)
-            split, head = divide(rest, kv_heads)
-            first, count, length, table = (gmem["tiles"][tile, column] for column in (FIRST, COUNT, LENGTH, TABLE))
-            length *= fold
-            oldest = jnp.maximum(length - count + 1 - scores.window, 0) if scores.window else jnp.int32(0)
-            if scores.chunk:
-                oldest = jnp.maximum(oldest, chunk_start(length - count, scores.chunk))
-            oldest -= lax.rem(oldest, piece)
-            steps = lax.div(length - oldest + (tiling.keys - 1), tiling.keys)
-            share = lax.div(steps + (tiling.splits - 1), tiling.splits)
-            steps = jnp.maximum(jnp.minimum(steps - split * share, share), 0)
-            return _Item(first, count, length, table, head, split, oldest + split * share * tiling.keys, steps)
-
-        def copy_item(index: jax.Array, done: jax.Array) -> jax.Array:
-            item = describe(index)
-
-            @pl.loop(0, item.steps)
-            def _(step: jax.Array) -> None:
-                sources = []
-                for offset in range(0, tiling.keys, piece):
-                    key = item.first_key + step * tiling.keys + offset
-                    entry, within = divide(jnp.minimum(key, item.length - 1), page)
-                    # A page past the end of the array is copied as zeros, and costs no memory traffic.
-                    number = jnp.where(key < item.length, gmem["tables"][item.table, entry], pages)
-                    sources.append((number, pl.ds(lax.div(within, piece) * piece, piece), item.head))
-                slot, arrived = stages.claim(done + step)
-                for name in ("keys", "values"):
-                    for position, source in enumerate(sources):
-                        target = smem[name].at[slot, pl.ds(position * piece, piece)]
-                        plgpu.copy_gmem_to_smem(gmem[name].at[source], target, arrived)
-
-            return done + item.steps
-
-        def take(item: _Item, step: jax.Array, done: jax.Array) -> jax.Array:
-            """Wait until a step's keys and values are fit for the tensor cores."""
-            slot, live = stages.take(done + step), item.length - item.first_key - step * tiling.keys
-
-            @pl.when(True if narrow else (live < tiling.keys) & (lax.rem(live, piece) != 0))
-            def _() -> None:
-                pl.when(warpgroup == 0)(lambda: prepare(slot, live))
-                if consumers > 1:
-                    plgpu.barrier_wait(prepared.at[slot])
-
-            return slot
-
-        def prepare(slot: jax.Array, live: jax.Array) -> None:
-            for name in narrow:
-                for start in range(0, tiling.keys, MMA_ROWS):
-                    span = (slot, pl.ds(start, MMA_ROWS))
-                    _convert(
-                        smem[name].at[span], smem[f"wide_{name}"].at[span], live - start if name == "values" else None
-                    )
-            if not narrow:
-                block, within = divide(live, MMA_ROWS)
-                last = smem["values"].at[slot, pl.ds(block * MMA_ROWS, MMA_ROWS)]
-                _convert(last, last, within)
-            plgpu.commit_smem()
-            if consumers > 1:
-                plgpu.barrier_arrive(prepared.at[slot])
-
-        def attend_item(item: _Item, done: jax.Array, skipped: jax.Array) -> None:
-            token, member = divide(hopper.row_numbers(), group)
-            count = jnp.minimum(item.count - skipped, tokens_per_warpgroup)
-            head = item.head * group + member
-            row = jnp.where(token < count, (item.first + skipped + token) * heads + head, -1)
-            peak, total = (plgpu.layout_cast(jnp.full(MMA_ROWS, x, jnp.float32), hopper.PER_ROW) for x in (_LOWEST, 0))
-            if sinks is not None:
-                counted = (item.split == 0).astype(jnp.float32)  # One split alone has the sink.
-                peak, total = load_rows(gmem["sinks"], head, backend) * LOG2_E, total + counted
-            own_queries = smem["queries"].at[warpgroup]
-            own_queries[...] = load_rows(gmem["queries"], jnp.maximum(row, 0), backend)
-            plgpu.commit_smem()
-            earliest = item.length - item.count + skipped
-            key_slots, value_slots = (smem[f"wide_{name}" if name in narrow else name] for name in ("keys", "values"))
-
-            def step(index: jax.Array, state: _Softmax) -> _Softmax:
-                slot, first_key = take(item, index, done), item.first_key + index * tiling.keys
-                logits, factor = _logits(own_queries, key_slots.at[slot], scores)
-                if fold > 1:
-                    key_head = lax.rem(hopper.iota(logits.shape, 1), fold)
-                    logits = jnp.where(key_head == along_rows(lax.div(member, group // fold), logits), logits, -jnp.inf)
-                logits = _hide(logits, earliest, first_key, token, count, scores)
-                state = _accumulate(state, logits, factor, value_slots.at[slot])
-                stages.release(slot)
-                return state
-
-            mixed = plgpu.layout_cast(jnp.zeros((MMA_ROWS, value_dim), jnp.float32), hopper.FRAGMENT)
-            mixed, peak, total = lax.fori_loop(0, item.steps, step, _Softmax(mixed, peak, total))
-            mixed *= along_rows(1 / jnp.maximum(total, 1e-30), mixed)
-            if tiling.splits == 1:
-                store_rows(outputs[0], row, mixed.astype(dtype), backend)
-            else:
-                log_total = lax.broadcast_in_dim(peak + jnp.log(total) * LOG2_E, mixed.shape, [0])
-                for output, result in zip(outputs, (mixed, log_total), strict=True):
-                    store_rows(output.at[item.split], row, result, backend)
-
-        def compute_item(index: jax.Array, done: jax.Array) -> jax.Array:
-            item, skipped = describe(index), warpgroup * tokens_per_warpgroup
-            lax.cond(
-                skipped < item.count,
-                lambda: attend_item(item, done, skipped),
-                lambda: pl.loop(0, item.steps)(lambda step: stages.release(take(item, step, done))),
-            )
-            return done + item.steps
-
-        @pl.when(warpgroup == consumers)
-        def _copy() -> None:
-            if consumers > 1:
-                hopper.share_registers(consumers, producer=True)
-            stages.close(hopper.for_own_items(items, blocks, copy_item, jnp.int32(0)))
-
-        @pl.when(warpgroup < consumers)
-        def _compute() -> None:
-            if consumers > 1:
-                hopper.share_registers(consumers, producer=False)
-            hopper.for_own_items(items, blocks, compute_item, jnp.int32(0))
-
-    smem = {"queries": hopper.swizzled((consumers, MMA_ROWS, key_dim), dtype)}
-    for name, cache in (("keys", keys), ("values", values)):
-        shape = tiling.stages, tiling.keys, cache.shape[3]
-        smem[name] = hopper.swizzled(shape, cache.dtype)
-        if name in narrow:
-            smem[f"wide_{name}"] = hopper.swizzled(shape, dtype)
     if tiling.splits == 1:
-        out_type = [jax.ShapeDtypeStruct((tokens * heads, value_dim), dtype)]
+        out_type = Outputs(jax.ShapeDtypeStruct((tokens * heads, value_dim), queries.dtype))
     else:
-        out_type = [
-            jax.ShapeDtypeStruct((tiling.splits, (len(rows) if decode else tokens) * heads, value_dim), jnp.float32)
-        ] * 2
-    operands = {"queries": queries.reshape(-1, key_dim), "keys": keys, "values": values, "sinks": sinks}
-    outputs = hopper.launch(
-        kernel,
+        most_queries = len(rows) if decode else tokens
+        partials = jax.ShapeDtypeStruct((tiling.splits, most_queries * heads, value_dim), jnp.float32)
+        out_type = Outputs(partials, log_sum_exp=partials)
+    run = hopper.launch(
+        functools.partial(attention_kernel, config),
         "decode_attention" if decode else "prefill_attention",
         backend,
         blocks=blocks,
-        warpgroups=consumers + 1,
-        out_type=out_type,
-        scratch_types=(
-            smem,
-            Stages.barriers(tiling.stages, copies=2 * tiling.keys // piece, consumers=consumers),
-            plgpu.Barrier(num_barriers=tiling.stages),
-        ),
-    )(operands | {"tables": tables, "tiles": tiles, "used": used})
-    out = outputs[0] if tiling.splits == 1 else _join_splits(*outputs).astype(dtype)
-    return jnp.pad(out, ((0, tokens * heads - len(out)), (0, 0))).reshape(tokens, heads, value_dim)
+        warpgroups=tiling.warpgroups + 1,
+        out_type=[out_type],
+        scratch_types=[declare_scratch(config, inputs)],
+    )
+    [(result, log_sum_exp)] = run(inputs)
+    if tiling.splits > 1:
+        result = softmax.combine_splits(result, log_sum_exp).astype(queries.dtype)
+    result = jnp.pad(result, ((0, tokens * heads - len(result)), (0, 0)))
+    return result.reshape(tokens, heads, value_dim)
 
 
-def _convert(source: Ref, target: Ref, live: jax.Array | None) -> None:
-    """Copy 64 keys or values, with zeros past the `live` ones: an unused slot may hold NaN, and 0 * NaN is NaN."""
+def declare_scratch(config: Config, inputs: Inputs) -> Scratch:
+    tiling = config.tiling
+    dtype = inputs.queries.dtype
+    key_dim = inputs.keys.shape[3]
+    key_shape = (tiling.stages, tiling.keys, key_dim)
+    value_shape = (tiling.stages, tiling.keys, inputs.values.shape[3])
+    copies = 2 * tiling.keys // config.keys_per_copy
+    return Scratch(
+        keys=hopper.swizzled(key_shape, inputs.keys.dtype),
+        queries=hopper.swizzled((tiling.warpgroups, MMA_ROWS, key_dim), dtype),
+        values=hopper.swizzled(value_shape, inputs.values.dtype),
+        wide_keys=None if inputs.keys.dtype == dtype else hopper.swizzled(key_shape, dtype),
+        wide_values=None if inputs.values.dtype == dtype else hopper.swizzled(value_shape, dtype),
+        pipeline=Pipeline.declare(tiling.stages, copies=copies, consumers=tiling.warpgroups),
+        prepared=plgpu.Barrier(num_barriers=tiling.stages),
+    )
+
+
+def attention_kernel(config: Config, inputs: Inputs, outputs: Outputs, scratch: Scratch) -> None:
+    """The body, for `config.blocks` blocks of `config.tiling.warpgroups` consumers and a producer."""
+    warpgroup = lax.axis_index("warpgroup")
+    tiles = len(inputs.tiles) if inputs.used is None else inputs.used[0]
+    warp_specialize(
+        functools.partial(_produce, config, inputs, scratch),
+        functools.partial(_consume, config, inputs, outputs, scratch, warpgroup),
+        scratch.pipeline,
+        warpgroup,
+        items=tiles * (config.kv_heads * config.tiling.splits),
+        blocks=config.blocks,
+        consumers=config.tiling.warpgroups,
+        reallocate_registers=config.tiling.warpgroups > 1,
+    )
+
+
+def _work_item(config: Config, tiles: Ref, index: jax.Array) -> _WorkItem:
+    scores = config.scores
+    tiling = config.tiling
+    tile, within_tile = divide(index, config.kv_heads * tiling.splits)
+    split, kv_head = divide(within_tile, config.kv_heads)
+    first = tiles[tile, FIRST]
+    count = tiles[tile, COUNT]
+    length = tiles[tile, LENGTH]
+    table = tiles[tile, TABLE]
+    length *= config.fold
+
+    # Start at the copy that holds the oldest key that the tile's first query sees.
+    oldest = jnp.maximum(length - count + 1 - scores.window, 0) if scores.window else jnp.int32(0)
+    if scores.chunk:
+        oldest = jnp.maximum(oldest, chunk_start(length - count, scores.chunk))
+    oldest -= lax.rem(oldest, config.keys_per_copy)
+
+    all_steps = lax.div(length - oldest + (tiling.keys - 1), tiling.keys)
+    steps_per_split = lax.div(all_steps + (tiling.splits - 1), tiling.splits)
+    steps = jnp.maximum(jnp.minimum(all_steps - split * steps_per_split, steps_per_split), 0)
+    first_key = oldest + split * steps_per_split * tiling.keys
+    return _WorkItem(first, count, length, table, kv_head, split, first_key, steps)
+
+
+def _produce(config: Config, inputs: Inputs, scratch: Scratch, index: jax.Array, done: jax.Array) -> jax.Array:
+    """Copy a work item's keys and values into the pipeline."""
+    item = _work_item(config, inputs.tiles, index)
+    offsets = range(0, config.tiling.keys, config.keys_per_copy)
+
+    @pl.loop(0, item.steps)
+    def _(step: jax.Array) -> None:
+        sources = []
+        for offset in offsets:
+            key = item.first_key + step * config.tiling.keys + offset
+            sources.append(_locate(config, inputs, item, key))
+        stage, full = scratch.pipeline.acquire(done + step)
+        for cache, buffer in ((inputs.keys, scratch.keys), (inputs.values, scratch.values)):
+            for offset, source in zip(offsets, sources, strict=True):
+                target = buffer.at[stage, pl.ds(offset, config.keys_per_copy)]
+                plgpu.copy_gmem_to_smem(cache.at[source], target, full)
+
+    return done + item.steps
+
+
+def _locate(config: Config, inputs: Inputs, item: _WorkItem, key: jax.Array) -> tuple[jax.Array, pl.Slice, jax.Array]:
+    """The index into a cache of the copy that starts at position `key`."""
+    size = config.keys_per_copy
+    entry, within_page = divide(jnp.minimum(key, item.length - 1), config.page)
+    # TMA fills a page past the end of the array with zeros, at no cost in memory traffic.
+    page = jnp.where(key < item.length, inputs.tables[item.table, entry], len(inputs.keys))
+    return page, pl.Slice(lax.div(within_page, size) * size, size), item.kv_head
+
+
+def _consume(
+    config: Config,
+    inputs: Inputs,
+    outputs: Outputs,
+    scratch: Scratch,
+    warpgroup: jax.Array,
+    index: jax.Array,
+    done: jax.Array,
+) -> jax.Array:
+    """Attend this warpgroup's part of a work item's queries. With none, it must still release every stage."""
+    item = _work_item(config, inputs.tiles, index)
+    first_token = warpgroup * config.tokens_per_warpgroup
+    lax.cond(
+        first_token < item.count,
+        lambda: _attend_item(config, inputs, outputs, scratch, warpgroup, item, done, first_token),
+        lambda: _skip_item(config, scratch, warpgroup, item, done),
+    )
+    return done + item.steps
+
+
+def _skip_item(config: Config, scratch: Scratch, warpgroup: jax.Array, item: _WorkItem, done: jax.Array) -> None:
+    @pl.loop(0, item.steps)
+    def _(step: jax.Array) -> None:
+        stage = _wait_for_stage(config, scratch, warpgroup, item, step, done)
+        scratch.pipeline.release(stage)
+
+
+def _attend_item(
+    config: Config,
+    inputs: Inputs,
+    outputs: Outputs,
+    scratch: Scratch,
+    warpgroup: jax.Array,
+    item: _WorkItem,
+    done: jax.Array,
+    first_token: jax.Array,
+) -> None:
+    """The prologue, the main loop and the epilogue, for the tile's queries from `first_token` on."""
+    token, head_in_group = divide(hopper.row_numbers(), config.group)
+    tokens = jnp.minimum(item.count - first_token, config.tokens_per_warpgroup)
+    head = item.kv_head * config.group + head_in_group
+    row = jnp.where(token < tokens, (item.first + first_token + token) * config.heads + head, -1)
+
+    running_max, running_sum = softmax.empty_statistics()
+    if inputs.sinks is not None:
+        sink_weight = (item.split == 0).astype(jnp.float32)  # One split alone counts the sink.
+        running_max = load_rows(inputs.sinks, head, config.backend) * LOG2_E
+        running_sum += sink_weight
+
+    queries = scratch.queries.at[warpgroup]
+    queries[...] = load_rows(inputs.queries, jnp.maximum(row, 0), config.backend)
+    plgpu.commit_smem()
+    first_query = item.length - item.count + first_token
+    keys = scratch.keys if scratch.wide_keys is None else scratch.wide_keys
+    values = scratch.values if scratch.wide_values is None else scratch.wide_values
+
+    def main_loop(step: jax.Array, state: OnlineSoftmax) -> OnlineSoftmax:
+        stage = _wait_for_stage(config, scratch, warpgroup, item, step, done)
+        first_key = item.first_key + step * config.tiling.keys
+        logits, scale = softmax.compute_logits(queries, keys.at[stage], config.scores)
+        if config.fold > 1:
+            logits = _mask_other_heads(config, logits, head_in_group)
+        logits = softmax.apply_mask(
+            logits, config.scores, token=token, tokens=tokens, first_query=first_query, first_key=first_key
+        )
+        state = state.update(logits, scale, values.at[stage])
+        scratch.pipeline.release(stage)
+        return state
+
+    state = OnlineSoftmax(softmax.empty_accumulator(values.shape[2]), running_max, running_sum)
+    state = lax.fori_loop(0, item.steps, main_loop, state)
+    _epilogue(config, outputs, state, row, item.split)
+
+
+def _mask_other_heads(config: Config, logits: jax.Array, head: jax.Array) -> jax.Array:
+    """With folded heads, column `j` is of KV head `j % fold`. Each row keeps those of its own GQA group."""
+    column_kv_head = lax.rem(hopper.iota(logits.shape, 1), config.fold)
+    row_kv_head = lax.div(head, config.heads // config.fold)
+    return jnp.where(column_kv_head == along_rows(row_kv_head, logits), logits, -jnp.inf)
+
+
+def _epilogue(config: Config, outputs: Outputs, state: OnlineSoftmax, row: jax.Array, split: jax.Array) -> None:
+    result = state.output()
+    if outputs.log_sum_exp is None:
+        store_rows(outputs.result, row, result.astype(outputs.result.dtype), config.backend)
+    else:
+        log_sum_exp = along_rows(state.log_sum_exp(), result)
+        store_rows(outputs.result.at[split], row, result, config.backend)
+        store_rows(outputs.log_sum_exp.at[split], row, log_sum_exp, config.backend)
+
+
+def _wait_for_stage(
+    config: Config, scratch: Scratch, warpgroup: jax.Array, item: _WorkItem, step: jax.Array, done: jax.Array
+) -> jax.Array:
+    """Wait until a step's keys and values are fit for the tensor cores, and return their stage."""
+    stage = scratch.pipeline.wait(done + step)
+    live = item.length - item.first_key - step * config.tiling.keys
+
+    def prepare() -> None:
+        pl.when(warpgroup == 0)(lambda: _prepare_stage(config, scratch, stage, live))
+        if config.tiling.warpgroups > 1:
+            plgpu.barrier_wait(scratch.prepared.at[stage])
+
+    if scratch.wide_values is None:
+        ends_within_a_copy = (live < config.tiling.keys) & (lax.rem(live, config.keys_per_copy) != 0)
+        pl.when(ends_within_a_copy)(prepare)
+    else:
+        prepare()
+    return stage
+
+
+def _prepare_stage(config: Config, scratch: Scratch, stage: jax.Array, live: jax.Array) -> None:
+    """Widen FP8, and zero the values past the `live` ones: an unused slot may hold NaN, and 0 * NaN is NaN."""
+    starts = range(0, config.tiling.keys, MMA_ROWS)
+    if scratch.wide_keys is not None:
+        for start in starts:
+            span = (stage, pl.ds(start, MMA_ROWS))
+            _convert(scratch.keys.at[span], scratch.wide_keys.at[span], live=None)
+    if scratch.wide_values is not None:
+        for start in starts:
+            span = (stage, pl.ds(start, MMA_ROWS))
+            _convert(scratch.values.at[span], scratch.wide_values.at[span], live=live - start)
+    else:
+        whole_blocks, rest = divide(live, MMA_ROWS)
+        last_block = scratch.values.at[stage, pl.ds(whole_blocks * MMA_ROWS, MMA_ROWS)]
+        _convert(last_block, last_block, live=rest)
+    plgpu.commit_smem()
+    if config.tiling.warpgroups > 1:
+        plgpu.barrier_arrive(scratch.prepared.at[stage])
+
+
+def _convert(source: Ref, target: Ref, *, live: jax.Array | None) -> None:
+    """Copy 64 keys or values in the target's dtype, with zeros past the `live` ones."""
     block = plgpu.load(source, layout=hopper.FRAGMENT, optimized=source.dtype == target.dtype)
     if source.dtype != target.dtype:
         block = block.astype(jnp.float32).astype(target.dtype)
-    target[...] = block if live is None else jnp.where(hopper.iota(block.shape, 0) < live, block, 0)
-
-
-def _logits(queries: Ref, keys: Ref, scores: Scores) -> tuple[jax.Array, float]:
-    """The logits in base 2, but for a factor that is cheaper to apply inside the exponential."""
-
-    def product(accumulator: Ref) -> jax.Array:
-        plgpu.wgmma(accumulator, queries, keys.T)
-        return accumulator[...]
-
-    logits = pl.run_scoped(product, plgpu.ACC((MMA_ROWS, keys.shape[0]), jnp.float32))
-    if scores.soft_cap:
-        return jnp.tanh(logits * (scores.scale / scores.soft_cap)), scores.soft_cap * LOG2_E
-    return logits, scores.scale * LOG2_E
-
-
-def _hide(
-    logits: jax.Array, earliest: jax.Array, first_key: jax.Array, token: jax.Array, count: jax.Array, scores: Scores
-) -> jax.Array:
-    """Mask the keys that a query cannot see. The first query has the position `earliest`."""
-    lead = earliest - first_key
-    window = scores.window
-
-    def mask(logits: jax.Array) -> jax.Array:
-        key, own = hopper.iota((MMA_ROWS, logits.shape[1]), 1), token + lead
-        visible = key <= along_rows(own, logits)
-        if window:
-            visible &= key > along_rows(own - window, logits)
-        if scores.chunk:
-            visible &= key >= along_rows(chunk_start(token + earliest, scores.chunk) - first_key, logits)
-        return jnp.where(visible, logits, -jnp.inf)
-
-    on_an_edge = lead < logits.shape[1] - 1
-    if window:
-        on_an_edge |= lead + count > window
-    if scores.chunk:
-        on_an_edge |= chunk_start(earliest + count - 1, scores.chunk) > first_key
-    return lax.cond(on_an_edge, mask, lambda logits: logits, logits)
-
-
-def _accumulate(state: _Softmax, logits: jax.Array, factor: float, values: Ref) -> _Softmax:
-    peak = jnp.maximum(state.peak, logits.max(axis=1) * factor)
-    decay = jnp.exp2(state.peak - peak)
-    weights = jnp.exp2(logits * factor - along_rows(peak, logits))
-    total = state.total * decay + weights.sum(axis=1)
-    narrow = weights.astype(values.dtype)
-    mix = pl.run_state(lambda accumulator: plgpu.wgmma(accumulator, narrow, values))
-    return _Softmax(mix(plgpu.ACC.init(state.mixed * along_rows(decay, state.mixed))), peak, total)
-
-
-def _join_splits(parts: jax.Array, log_totals: jax.Array) -> jax.Array:
-    """Weigh each split by its share of the softmax. Unrolled and without a broadcast, XLA makes it one kernel."""
-    peak = functools.reduce(jnp.maximum, log_totals)
-    shares = [jnp.exp2(log_total - peak) for log_total in log_totals]
-    return functools.reduce(jnp.add, map(jnp.multiply, shares, parts)) / functools.reduce(jnp.add, shares)
+    if live is not None:
+        block = jnp.where(hopper.iota(block.shape, 0) < live, block, 0)
+    target[...] = block

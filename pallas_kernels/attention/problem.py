@@ -12,6 +12,9 @@ COUNT = 1  # How many queries it has; 0 for padding.
 LENGTH = 2  # How many keys its last query follows, itself included.
 TABLE = 3  # Which block table maps those keys to pages.
 
+LOWEST_LOGIT = -1e30
+"""Where a running max starts. Finite, so that a query that has seen no key yet never computes inf - inf."""
+
 
 @dataclass(frozen=True)
 class Scores:
@@ -19,6 +22,7 @@ class Scores:
 
     scale: float
     window: int | None = None
+    """Sliding-window attention: a query sees this many keys, its own included."""
     soft_cap: float | None = None
     chunk: int | None = None
     """Chunked attention: a query sees only the keys in its own run of this many positions."""
@@ -38,12 +42,13 @@ def cut_into_tiles(rows: jax.Array, tokens: int, size: int) -> tuple[jax.Array, 
 
     Returns a fixed number of tiles, and how many are in use. A row's last tile, which has the most keys, comes first.
     """
-    pieces = -(-rows[:, COUNT] // size)
-    ends = jnp.cumsum(pieces)
+    tiles_per_row = -(-rows[:, COUNT] // size)
+    ends = jnp.cumsum(tiles_per_row)
     tile = jnp.arange(min(tokens, tokens // size + len(rows)))
-    owner = jnp.minimum((tile[:, None] >= ends).sum(1), len(rows) - 1)
-    first, count, length, table = rows[owner].T
-    skipped = (ends[owner] - 1 - tile) * size
+    row = jnp.minimum((tile[:, None] >= ends).sum(1), len(rows) - 1)
+    first, count, length, table = rows[row].T
+    skipped = (ends[row] - 1 - tile) * size
     taken = jnp.minimum(count - skipped, size)
     tiles = jnp.stack([first + skipped, taken, length - count + skipped + taken, table], axis=1)
-    return jnp.where((tile < ends[-1])[:, None], tiles, 0), ends[-1:]
+    in_use = tile < ends[-1]
+    return jnp.where(in_use[:, None], tiles, 0), ends[-1:]

@@ -1,4 +1,4 @@
-"""Paged attention in plain JAX. Its loops run over the live keys alone, however long the block tables are."""
+"""The reference for paged attention: flash attention in plain JAX, which loops over the live keys alone."""
 
 import functools
 
@@ -6,12 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.attention.problem import COUNT, FIRST, Scores, chunk_start, cut_into_tiles
+from pallas_kernels.attention.problem import COUNT, FIRST, LOWEST_LOGIT, Scores, chunk_start, cut_into_tiles
 from pallas_kernels.page_format import widen
 
 QUERIES_PER_TILE = 128
 KEYS_PER_STEP = 128
-_LOWEST = -1e30  # Finite, so that a query that has seen no key yet never computes inf - inf.
 
 
 def attend(
@@ -35,7 +34,8 @@ def attend(
 
     # Rows of one query run side by side; in a tile of their own they would be mostly padding.
     single = rows[:, COUNT, None] == 1
-    out = write(jnp.zeros((*queries.shape[:2], values.shape[-1]), jnp.float32), jnp.where(single, rows, 0), 1)
+    out = jnp.zeros((*queries.shape[:2], values.shape[-1]), jnp.float32)
+    out = write(out, jnp.where(single, rows, 0), 1)
     if not decode:
         size = min(tokens, QUERIES_PER_TILE)
         tiles, used = cut_into_tiles(jnp.where(single, 0, rows), tokens, size)
@@ -68,31 +68,49 @@ def _attend_tiles(
         oldest = jnp.maximum(oldest, chunk_start(length - count, scores.chunk))
     first_page = oldest // page
 
+    def gather(cache: jax.Array, pages: jax.Array) -> jax.Array:
+        stored = cache.at[pages].get(mode="clip")
+        return widen(stored, q.dtype).reshape(len(tiles), span, kv_heads, -1)
+
     def step(index: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        mixed, peak, total = state
-        pages = tables.at[table, first_page + index * pages_per_step + jnp.arange(pages_per_step)].get(mode="clip")
-        k, v = (
-            widen(cache.at[pages].get(mode="clip"), q.dtype).reshape(len(tiles), span, kv_heads, -1)
-            for cache in (keys, values)
-        )
+        accumulator, running_max, running_sum = state
+        entries = first_page + index * pages_per_step + jnp.arange(pages_per_step)
+        pages = tables.at[table, entries].get(mode="clip")
+        k = gather(keys, pages)
+        v = gather(values, pages)
         key = first_page * page + index * span + jnp.arange(span)
         v = jnp.where((key < length)[..., None, None], v, 0)  # Unused slots may hold NaN.
+
         logits = einsum("bhgqd,bkhd->bhgqk", q, k) * scores.scale
         if scores.soft_cap:
             logits = scores.soft_cap * jnp.tanh(logits / scores.soft_cap)
-        distance = position - key[:, None]
-        visible = (distance >= 0) & (distance < scores.window) if scores.window else distance >= 0
-        if scores.chunk:
-            visible &= key[:, None] >= chunk_start(position, scores.chunk)
-        logits = jnp.where(visible[:, None, None], logits, -jnp.inf)
-        new_peak = jnp.maximum(peak, logits.max(-1, keepdims=True))
-        decay, weights = jnp.exp(peak - new_peak), jnp.exp(logits - new_peak)
-        mixed = mixed * decay + einsum("bhgqk,bkhd->bhgqd", weights.astype(v.dtype), v)
-        return mixed, new_peak, total * decay + weights.sum(-1, keepdims=True)
+        mask = _mask(scores, position, key[:, None])
+        logits = jnp.where(mask[:, None, None], logits, -jnp.inf)
 
+        new_max = jnp.maximum(running_max, logits.max(-1, keepdims=True))
+        correction = jnp.exp(running_max - new_max)
+        probabilities = jnp.exp(logits - new_max)
+        accumulator = accumulator * correction + einsum("bhgqk,bkhd->bhgqd", probabilities.astype(v.dtype), v)
+        running_sum = running_sum * correction + probabilities.sum(-1, keepdims=True)
+        return accumulator, new_max, running_sum
+
+    # A sink is a key that has been seen already, and whose value is zero.
     per_query = jnp.ones((*q.shape[:-1], 1), jnp.float32)
-    peak = per_query * (_LOWEST if sinks is None else sinks.reshape(kv_heads, -1, 1, 1))
-    start = jnp.zeros((*q.shape[:-1], value_dim), jnp.float32), peak, per_query * (sinks is not None)
+    running_max = per_query * (LOWEST_LOGIT if sinks is None else sinks.reshape(kv_heads, -1, 1, 1))
+    accumulator = jnp.zeros((*q.shape[:-1], value_dim), jnp.float32)
+    running_sum = per_query * (0.0 if sinks is None else 1.0)
     steps = jnp.max(-((first_page * page - length) // span))
-    mixed, _, total = lax.fori_loop(0, steps, step, start)
-    return (mixed / total).transpose(0, 3, 1, 2, 4).reshape(len(tiles), size, -1, value_dim)
+    accumulator, _, running_sum = lax.fori_loop(0, steps, step, (accumulator, running_max, running_sum))
+    result = accumulator / running_sum
+    return result.transpose(0, 3, 1, 2, 4).reshape(len(tiles), size, -1, value_dim)
+
+
+def _mask(scores: Scores, query: jax.Array, key: jax.Array) -> jax.Array:
+    """Whether the query at one position sees the key at another."""
+    distance = query - key
+    visible = distance >= 0
+    if scores.window:
+        visible &= distance < scores.window
+    if scores.chunk:
+        visible &= key >= chunk_start(query, scores.chunk)
+    return visible

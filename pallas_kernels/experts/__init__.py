@@ -1,4 +1,4 @@
-"""Routed experts: lay the routed tokens out in tiles, and run two grouped matmuls. No token is dropped."""
+"""Dropless mixture of experts (MoE): top-k routing into tiles of one expert each, then two grouped GEMMs."""
 
 import functools
 
@@ -57,7 +57,7 @@ def route(
     backend: Backend,
     matmul_backend: Backend,
 ) -> Routes:
-    """Routes for `[tokens, experts]` logits, in tiles that suit the experts' `matmul_backend`.
+    """Top-k routing of `[tokens, experts]` logits, in tiles that suit the experts' `matmul_backend`.
 
     Tokens that are not `live` get none, and at most the first `used` are.
     """
@@ -66,9 +66,12 @@ def route(
         return hopper.route(logits, selection_bias, live, own, router=router, used=used, backend=backend)
     # Each tile reads its expert's weights again, so tiles are wide enough that most experts need one.
     widths = (1, 8, 16, 32, 64) if matmul_backend is Backend.XLA else (8, 16, 32, 64)
-    width = next((width for width in widths if width >= min(used, 2 * used * router.top_k / experts)), 128)
-    choices, shares = scoring.choose(router, logits, selection_bias, live)
-    return sort_into_tiles(own.among(choices) if own else choices, shares, own.count if own else experts, width)
+    mean_load = used * router.top_k / experts
+    width = next((width for width in widths if width >= min(used, 2 * mean_load)), 128)
+    choices, weights = scoring.choose(router, logits, selection_bias, live)
+    if own:
+        return sort_into_tiles(own.among(choices), weights, own.count, width)
+    return sort_into_tiles(choices, weights, experts, width)
 
 
 @functools.partial(jax.jit, static_argnames=("activation", "dtype", "scale_input", "backend"))
@@ -83,27 +86,30 @@ def routed_experts(
     scale_input: bool = False,
     backend: Backend,
 ) -> PartialSums:
-    """Each of `[tokens, hidden]` through each of its experts. If gated, `up` has the gate's rows interleaved.
+    """The experts' MLPs on `[tokens, hidden]`, with the sum over a token's experts left to the next kernel.
 
-    The terms are in `dtype`, which defaults to that of the inputs. With `scale_input`, a routing weight multiplies the
-    expert's input instead of its output. Either way, a route of weight 0 adds nothing.
+    If gated, `up` has the gate's rows interleaved. The partials are in `dtype`, which defaults to that of the inputs.
+    With `scale_input`, a routing weight multiplies the expert's input instead of its output. Either way, a route of
+    weight 0 adds nothing.
     """
-    (tokens, hidden), top_k = inputs.shape, len(routes.weights)
+    tokens, hidden = inputs.shape
+    top_k = len(routes.weights)
+    tiles = len(routes.targets)
     inputs = jnp.pad(inputs, ((0, 0), (0, up.sizes[1] - hidden)))
     inputs = inputs[None] if routes.sources is None else inputs.at[routes.sources].get(mode="promise_in_bounds")
+    width = inputs.shape[1]
     weights = routes.weights
     if scale_input:
         inputs = _scale_rows(inputs, routes, tokens)
-        weights = (weights != 0).astype(weights.dtype)
-    tiled = len(routes.targets), inputs.shape[1]
-    inner = grouped_matmul(
-        inputs, up, routes.tiles, None, rows=tiled[0] * tiled[1], activation=activation, backend=backend
-    )
-    inner = inner.reshape(*tiled, -1)
-    outer = grouped_matmul(
+        weights = jnp.where(weights != 0, 1.0, weights)
+
+    inner = grouped_matmul(inputs, up, routes.tiles, None, rows=tiles * width, activation=activation, backend=backend)
+    inner = inner.reshape(tiles, width, -1)
+    partials = grouped_matmul(
         inner, down, routes.tiles, routes.targets, rows=top_k * tokens, dtype=dtype, split=True, backend=backend
     )
-    return PartialSums(outer.reshape(-1, tokens, outer.shape[-1])[..., :hidden], weights)
+    partials = partials.reshape(-1, tokens, partials.shape[-1])
+    return PartialSums(partials[..., :hidden], weights)
 
 
 def _scale_rows(inputs: jax.Array, routes: Routes, tokens: int) -> jax.Array:

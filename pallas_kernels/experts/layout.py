@@ -1,4 +1,4 @@
-"""Lays routed tokens out in tiles, each of one expert, in plain JAX."""
+"""MoE dispatch in plain JAX: sorts the routed tokens into tiles, each of one expert."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -16,7 +16,7 @@ class Routes(NamedTuple):
     sources: jax.Array | None
     """`[tiles, width]`: the token in each row. None if every tile holds all the tokens, in order."""
     weights: jax.Array
-    """`[top_k, tokens or more]`: the weight of each route, and 0 where there is none."""
+    """`[top_k, tokens or more]`: the routing weight of each route, and 0 where there is none."""
     touched: jax.Array
     """Its first element counts the distinct experts."""
 
@@ -24,7 +24,7 @@ class Routes(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class OwnExperts:
-    """The run of experts that one device has. Routes to all others are dropped."""
+    """Expert parallelism: the run of experts that one device has. Routes to all others are dropped."""
 
     first: jax.Array
     """Int32 `[1]`."""
@@ -36,24 +36,31 @@ class OwnExperts:
         return jnp.where((places >= 0) & (places < self.count), places, -1)
 
 
-def sort_into_tiles(choices: jax.Array, shares: jax.Array, experts: int, width: int) -> Routes:
+def sort_into_tiles(choices: jax.Array, weights: jax.Array, experts: int, width: int) -> Routes:
     """A counting sort of `[tokens, top_k]` choices, in which each expert starts a new tile. -1 chooses nothing."""
-    most = min(choices.size, (choices.size + experts * (width - 1)) // width)
+    most_tiles = min(choices.size, (choices.size + experts * (width - 1)) // width)
     chosen = (choices == jnp.arange(experts)[:, None, None]).any(-1)  # A token chooses an expert at most once.
-    so_far = _running_count(chosen)
-    loads = so_far[:, -1]
-    needed = -(-loads // width)
-    ends = _running_count(needed)
-    starts = (ends - needed) * width
-    places = starts[choices.T] + so_far[choices.T, jnp.arange(len(choices))] - 1
-    places = jnp.where(choices.T < 0, most * width, places).ravel()
-    targets = jnp.full(most * width, -1).at[places].set(jnp.arange(choices.size), mode="drop").reshape(most, width)
-    tile = jnp.arange(most)
-    groups = jnp.minimum((tile[:, None] >= ends).sum(1), experts - 1)
-    tiles = Tiles(groups, jnp.minimum((starts + loads)[groups] - tile * width, width), ends[-1:])
+    ranks = _prefix_sum(chosen)
+    loads = ranks[:, -1]
+    tiles_per_expert = -(-loads // width)
+    end_tiles = _prefix_sum(tiles_per_expert)
+    first_rows = (end_tiles - tiles_per_expert) * width
+
+    rows = first_rows[choices.T] + ranks[choices.T, jnp.arange(len(choices))] - 1
+    rows = jnp.where(choices.T < 0, most_tiles * width, rows).ravel()
+    targets = jnp.full(most_tiles * width, -1).at[rows].set(jnp.arange(choices.size), mode="drop")
+    targets = targets.reshape(most_tiles, width)
+
+    tile = jnp.arange(most_tiles)
+    groups = jnp.minimum((tile[:, None] >= end_tiles).sum(1), experts - 1)
+    end_rows = first_rows + loads
+    counts = jnp.minimum(end_rows[groups] - tile * width, width)
+    tiles = Tiles(groups, counts, used=end_tiles[-1:])
     sources = jnp.maximum(targets, 0) % len(choices)
-    return Routes(tiles, targets, sources, jnp.where(choices < 0, 0, shares).T, (loads > 0).sum(keepdims=True))
+    weights = jnp.where(choices < 0, 0, weights).T
+    touched = (loads > 0).sum(keepdims=True)
+    return Routes(tiles, targets, sources, weights, touched)
 
 
-def _running_count(counts: jax.Array) -> jax.Array:
+def _prefix_sum(counts: jax.Array) -> jax.Array:
     return jnp.cumsum(counts, axis=-1, dtype=jnp.int32)

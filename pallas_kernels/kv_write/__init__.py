@@ -1,4 +1,4 @@
-"""Stores new keys and values in their slots of a paged cache."""
+"""The KV cache write: scatters new keys and values to their slots of a paged cache."""
 
 import functools
 
@@ -27,7 +27,8 @@ def write_slots(
     backend: Backend,
 ) -> tuple[jax.Array, jax.Array]:
     """Write `[tokens, heads, dim]` into `[pages, page, heads, dim]`. A slot outside the cache is skipped."""
-    keys, values = narrow(keys, key_cache.dtype), narrow(values, value_cache.dtype)
+    keys = narrow(keys, key_cache.dtype)
+    values = narrow(values, value_cache.dtype)
     if backend is Backend.XLA:
         return reference.write(keys, values, key_cache, value_cache, slots)
     return hopper.write(keys, values, key_cache, value_cache, slots, backend=backend)

@@ -1,12 +1,24 @@
-"""The KV write for Hopper: each block moves 64 heads' keys and values to their slots, in place."""
+"""The KV cache write for Hopper: each block scatters 64 heads' keys and values to their slots, in place."""
+
+import functools
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 
 from pallas_kernels import hopper
 from pallas_kernels.fragments import load_rows, store_rows
 from pallas_kernels.hopper import MMA_ROWS, Backend, Ref
+
+
+@dataclass(frozen=True)
+class Config:
+    """The kernel's static parameters."""
+
+    heads: int
+    backend: Backend
 
 
 def write(
@@ -18,28 +30,28 @@ def write(
     *,
     backend: Backend,
 ) -> tuple[jax.Array, jax.Array]:
+    """Launch `kv_write_kernel`."""
     tokens, heads, _ = keys.shape
-    capacity = key_cache.shape[0] * key_cache.shape[1]
+    key_ref = jax.new_ref(_as_rows(key_cache))
+    value_ref = jax.new_ref(_as_rows(value_cache))
+    body = functools.partial(kv_write_kernel, Config(heads, backend))
+    run = hopper.launch(body, "kv_write", backend, blocks=pl.cdiv(tokens * heads, MMA_ROWS), warpgroups=1)
+    run(slots, _as_rows(keys), _as_rows(values), key_ref, value_ref)
+    return jax.freeze(key_ref).reshape(key_cache.shape), jax.freeze(value_ref).reshape(value_cache.shape)
 
-    def kernel(slots: Ref, *refs: Ref) -> None:
-        # The last block repeats its final head, and then skips it.
-        wanted = lax.axis_index("block") * MMA_ROWS + hopper.row_numbers()
-        source = jnp.minimum(wanted, tokens * heads - 1)
-        token, head = hopper.divide(source, heads)
-        slot = load_rows(slots, token, backend)
-        target = jnp.where((wanted == source) & (slot >= 0) & (slot < capacity), slot * heads + head, -1)
-        for fresh, cache in zip(refs[:2], refs[2:], strict=True):
-            store_rows(cache, target, load_rows(fresh, source, backend), backend)
 
-    caches = [jax.new_ref(_as_rows(cache)) for cache in (key_cache, value_cache)]
-    run = hopper.launch(kernel, "kv_write", backend, blocks=-(-tokens * heads // MMA_ROWS), warpgroups=1)
-    run(slots, _as_rows(keys), _as_rows(values), *caches)
-    return _restore(jax.freeze(caches[0]), key_cache), _restore(jax.freeze(caches[1]), value_cache)
+def kv_write_kernel(config: Config, slots: Ref, keys: Ref, values: Ref, key_cache: Ref, value_cache: Ref) -> None:
+    """The body, for one warpgroup. Keys and values are `[tokens * heads, dim]`, and caches `[slots * heads, dim]`."""
+    capacity = len(key_cache) // config.heads
+    row = lax.axis_index("block") * MMA_ROWS + hopper.row_numbers()
+    source = jnp.minimum(row, len(keys) - 1)  # The last block repeats its final head, and then skips it.
+    token, head = hopper.divide(source, config.heads)
+    slot = load_rows(slots, token, config.backend)
+    valid = (row == source) & (slot >= 0) & (slot < capacity)
+    target = jnp.where(valid, slot * config.heads + head, -1)
+    store_rows(key_cache, target, load_rows(keys, source, config.backend), config.backend)
+    store_rows(value_cache, target, load_rows(values, source, config.backend), config.backend)
 
 
 def _as_rows(array: jax.Array) -> jax.Array:
     return array.reshape(-1, array.shape[-1])
-
-
-def _restore(rows: jax.Array, like: jax.Array) -> jax.Array:
-    return rows.reshape(like.shape)

@@ -67,7 +67,9 @@ def kv_cache_update(
         raise ValueError(f"{count} tokens at position {position} do not fit a cache of length {length}")
     # Each (batch, head) is a page that has a single head.
     offsets = jnp.asarray(position).astype(jnp.int32) + jnp.arange(count)
-    slots = jnp.where((offsets >= 0) & (offsets < length), jnp.arange(batch * heads)[:, None] * length + offsets, -1)
+    fits = (offsets >= 0) & (offsets < length)
+    page_starts = jnp.arange(batch * heads)[:, None] * length
+    slots = jnp.where(fits, page_starts + offsets, -1)
     keys, values = _write(
         key.reshape(slots.size, 1, -1),
         value.reshape(slots.size, 1, -1),
@@ -79,15 +81,24 @@ def kv_cache_update(
 
 
 def _write(key: jax.Array, value: jax.Array, key_cache: jax.Array, value_cache: jax.Array, slots: jax.Array) -> Caches:
-    placed = isinstance(key_cache, jax.Array) and not isinstance(key_cache, jax.core.Tracer)
-    device = next(iter(key_cache.devices())) if placed else jax.config.jax_default_device or jax.devices()[0]
-    backend = (
-        Backend.HOPPER if is_hopper(jax.devices(device)[0] if isinstance(device, str) else device) else Backend.XLA
-    )
-    if backend is Backend.HOPPER and (reason := unsupported_reason((key.shape[-1], value.shape[-1]))):
-        warnings.warn(f"writing through XLA: {reason}", stacklevel=3)
-        backend = Backend.XLA
+    backend = Backend.XLA
+    if is_hopper(_device_of(key_cache)):
+        reason = unsupported_reason((key.shape[-1], value.shape[-1]))
+        if reason:
+            warnings.warn(f"writing through XLA: {reason}", stacklevel=3)
+        else:
+            backend = Backend.HOPPER
     return write_slots(key, value, key_cache, value_cache, slots, backend=backend)
+
+
+def _device_of(array: jax.Array) -> jax.Device:
+    """Where the array is, or for a tracer or a NumPy array, where JAX would put it."""
+    if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer):
+        return next(iter(array.devices()))
+    default = jax.config.jax_default_device
+    if default is None or isinstance(default, str):
+        return jax.devices(default)[0]
+    return default
 
 
 def _check_floats(fresh_axes: str, cache_axes: str, *arrays: jax.Array) -> None:
@@ -104,7 +115,8 @@ def _check_floats(fresh_axes: str, cache_axes: str, *arrays: jax.Array) -> None:
         if array.dtype != arrays[0].dtype:
             raise ValueError(f"{name} has dtype {array.dtype} but key has {arrays[0].dtype}; they must agree")
         for axis, size in zip(axes, array.shape, strict=True):
-            other, expected = seen.setdefault(name.removesuffix("_cache") if axis == "dim" else axis, (name, size))
+            label = name.removesuffix("_cache") if axis == "dim" else axis
+            other, expected = seen.setdefault(label, (name, size))
             if size != expected:
                 raise ValueError(f"{name} has {axis} = {size} but {other} has {expected}; they must agree")
 
@@ -117,5 +129,6 @@ def _indices(name: str, indices: ArrayLike, axes: str, rows: int, *, rank: int) 
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise ValueError(f"{name} has dtype {array.dtype}; use integers")
     if array.dtype.itemsize > 4:  # Narrowing must not wrap an index that is out of range back into it.
-        array = array.clip(-1 if jnp.issubdtype(array.dtype, jnp.signedinteger) else 0, 2**31 - 1)
+        lowest = -1 if jnp.issubdtype(array.dtype, jnp.signedinteger) else 0
+        array = array.clip(lowest, 2**31 - 1)
     return jnp.asarray(array).astype(jnp.int32)

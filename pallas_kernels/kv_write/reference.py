@@ -1,4 +1,4 @@
-"""The KV write in plain JAX."""
+"""The reference for the KV cache write, in plain JAX."""
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,8 @@ def write(
     keys: jax.Array, values: jax.Array, key_cache: jax.Array, value_cache: jax.Array, slots: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     pages, page = key_cache.shape[:2]
-    number, offset = jnp.where(slots < 0, pages, slots // page), slots % page  # JAX would wrap a negative index.
+    number = jnp.where(slots < 0, pages, slots // page)  # JAX would wrap a negative index.
+    offset = slots % page
     return (
         key_cache.at[number, offset].set(keys, mode="drop"),
         value_cache.at[number, offset].set(values, mode="drop"),

@@ -1,4 +1,4 @@
-"""Multiplies tiles of rows, each by one of a stack of dense or MXFP4 matrices, with bias and activation fused."""
+"""Grouped GEMM: each tile of rows times one of a stack of dense or MXFP4 matrices, with a fused epilogue."""
 
 import functools
 
@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from pallas_kernels.hopper import Backend
 from pallas_kernels.matmul import hopper, reference
-from pallas_kernels.matmul.problem import Activation, Matrices, Tiles, count_tiles
-from pallas_kernels.matmul.tiling import choose_tiling
+from pallas_kernels.matmul.problem import Activation, Matrices, Tiles, count_outputs, count_tiles
+from pallas_kernels.matmul.tiling import Tiling, choose_tiling
 
 __all__ = ["Activation", "Matrices", "Tiles", "grouped_matmul"]
 
@@ -25,15 +25,17 @@ def grouped_matmul(
     dtype: jnp.dtype | None = None,
     split: bool = False,
     backend: Backend,
-    tiling: hopper.Tiling | None = None,
+    tiling: Tiling | None = None,
 ) -> jax.Array:
-    """`result[targets[tile, i]] = activation(matrix[groups[tile]] @ inputs[tile, i] + bias)`, as `[1, rows, out]`.
+    """Grouped GEMM, as `[1, rows, out]`.
+
+    `result[targets[tile, i]] = activation(matrix[groups[tile]] @ inputs[tile, i] + bias)`
 
     `inputs` is `[tiles, width, in]`, or `[1, width, in]` if all tiles have the same rows. Negative targets are
     skipped, and a row of the result that no target names is undefined. Without targets, rows keep their order.
-    With `split`, the result may instead come as several terms along the first axis.
+    With `split`, the result may instead come as several split-K partials along the first axis.
     """
-    outputs = matrices.sizes[0] // (2 if activation and activation.gated else 1)
+    outputs = count_outputs(matrices.sizes[0], activation)
     out = jax.ShapeDtypeStruct((rows, outputs), inputs.dtype if dtype is None else dtype)
     if backend is Backend.XLA:
         return reference.multiply(inputs, matrices, tiles, targets, out=out, activation=activation)

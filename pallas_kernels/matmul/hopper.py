@@ -1,7 +1,7 @@
-"""The grouped matmul for Hopper, which streams weights past a tile of tokens.
+"""The grouped GEMM for Hopper: a persistent, warp-specialised kernel that streams weights past a tile of tokens.
 
-The weights are the wgmma's left operand, so a tile can be as narrow as 8 tokens, and MXFP4 is expanded in registers.
-One warpgroup copies; each of the others computes 64 outputs.
+The weights are the wgmma's left operand, so a tile can be as narrow as 8 tokens, and MXFP4 is dequantised in registers.
+The producer copies by TMA. Each consumer computes 64 outputs, with bias, activation and scatter in its epilogue.
 """
 
 import functools
@@ -16,27 +16,55 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import hopper
 from pallas_kernels.fragments import store_columns, swap_halves
-from pallas_kernels.hopper import Backend, Ref, Stages, along_rows, divide
+from pallas_kernels.hopper import Backend, Ref, along_rows, divide
 from pallas_kernels.matmul import mxfp4
 from pallas_kernels.matmul.mxfp4 import BLOCK, BLOCK_ROWS
 from pallas_kernels.matmul.problem import Activation, Matrices, Tiles, count_tiles
+from pallas_kernels.matmul.tiling import Tiling
+from pallas_kernels.pipeline import Pipeline, warp_specialize
 
 
 @dataclass(frozen=True)
-class Tiling:
-    warpgroups: int
-    """How many compute. It divides the outputs' blocks of 64."""
-    depth: int
-    """Blocks of 64 inputs per pipeline step. Those past the end are copied as zeros."""
-    stages: int
-    blocks_per_multiprocessor: int = 1
-    narrower: tuple[int, ...] = ()
-    """Widths, in rising order, at which a tile that is not full is computed."""
-    splits: int = 1
-    """The inputs are divided into this many parts, and each makes one term of the result."""
+class Config:
+    """The kernel's static parameters."""
+
+    tiling: Tiling
+    activation: Activation | None
+    width: int
+    """Tokens in a tile."""
+    most_tiles: int
+    columns: int
+    """Work items along the outputs. Each has 64 outputs for every consumer."""
+    steps: int
+    """Pipeline steps in a work item."""
+    backend: Backend
+
+    @property
+    def blocks(self) -> int:
+        most_items = self.most_tiles * self.tiling.splits * self.columns
+        return min(most_items, hopper.MULTIPROCESSORS * self.tiling.blocks_per_multiprocessor)
 
 
-class _Item(NamedTuple):
+class Inputs(NamedTuple):
+    tokens: Ref
+    """`[tiles, width, in]`, or `[1, width, in]` if all tiles have the same rows."""
+    matrices: Ref
+    """The refs of `Matrices`."""
+    tiles: Ref | None
+    """The refs of `Tiles`. None if there is one matrix."""
+    targets: Ref | None
+    """`[tiles, width or more]`: each token's row of the result, or -1. None if rows keep their order."""
+
+
+class Scratch(NamedTuple):
+    tokens: Ref
+    """`[stages, width, depth * 64]`."""
+    weights: Ref
+    """`[stages, consumers * 64, depth * 64]`, or as many packed MXFP4 blocks."""
+    pipeline: Pipeline
+
+
+class _WorkItem(NamedTuple):
     tile: jax.Array
     group: jax.Array | int
     split: jax.Array
@@ -54,116 +82,187 @@ def multiply(
     tiling: Tiling,
     backend: Backend,
 ) -> jax.Array:
-    (outputs, depth), packed, consumers = matrices.sizes, matrices.packed, tiling.warpgroups
-    shared_inputs, width = len(inputs) == 1, inputs.shape[1]
-    most_tiles = count_tiles(inputs, targets, out.shape[0])
-    columns, steps = outputs // (BLOCK * consumers), -(-depth // (BLOCK * tiling.depth * tiling.splits))
-    blocks = min(most_tiles * tiling.splits * columns, hopper.MULTIPROCESSORS * tiling.blocks_per_multiprocessor)
-    narrower = tiling.narrower if tiles and tiles.counts is not None else ()
-    gated = bool(activation and activation.gated)
-    needs_registers = consumers > 1 and width > 64
-
-    def kernel(inputs: Ref, matrices: Ref, tiles: Ref, targets: Ref, result: Ref, *scratch: Ref) -> None:
-        x_slots, w_slots, barriers = scratch
-        stages, warpgroup = Stages(*barriers), lax.axis_index("warpgroup")
-        items = (most_tiles if tiles is None or tiles.used is None else tiles.used[0]) * tiling.splits * columns
-
-        def describe(item: jax.Array) -> _Item:
-            rest, column = divide(item, columns)
-            tile, split = divide(rest, tiling.splits)
-            return _Item(tile, tiles.groups[tile] if tiles else 0, split, column)
-
-        def copy_item(item: jax.Array, done: jax.Array) -> jax.Array:
-            tile, group, split, column = describe(item)
-            weight, first = matrices.weight.at[group], split * steps
-            rows, span = w_slots.shape[1:3]
-
-            @pl.loop(0, steps)
-            def _(step: jax.Array) -> None:
-                slot, arrived = stages.claim(done + step)
-                source = weight.at[pl.ds(column * rows, rows), pl.ds((first + step) * span, span)]
-                plgpu.copy_gmem_to_smem(source, w_slots.at[slot], arrived)
-                along = pl.ds((first + step) * x_slots.shape[2], x_slots.shape[2])
-                plgpu.copy_gmem_to_smem(inputs.at[0 if shared_inputs else tile, :, along], x_slots.at[slot], arrived)
-
-            return done + steps
-
-        def weight_block(slot: jax.Array, index: int) -> Ref:
-            if packed:
-                return mxfp4.expand(w_slots.at[slot, warpgroup, pl.ds(index * BLOCK_ROWS, BLOCK_ROWS)], backend)
-            return w_slots.at[slot, pl.ds(warpgroup * BLOCK, BLOCK), pl.ds(index * BLOCK, BLOCK)]
-
-        def accumulate(done: jax.Array, accumulator: Ref) -> jax.Array:
-            @pl.loop(0, steps)
-            def _(step: jax.Array) -> None:
-                slot = stages.take(done + step)
-                for index in range(tiling.depth):
-                    tokens = x_slots.at[slot, pl.ds(0, accumulator.shape[1]), pl.ds(index * BLOCK, BLOCK)]
-                    plgpu.wgmma(accumulator, weight_block(slot, index), tokens.T)
-                plgpu.wgmma_wait(0)
-                stages.release(slot)
-
-            return accumulator[...]
-
-        def load_targets(tile: jax.Array, tokens: int) -> jax.Array:
-            if targets is None:
-                return tile * width + plgpu.broadcasted_iota(jnp.int32, (tokens,), 0, layout=hopper.PER_COLUMN)
-            return plgpu.load(targets.at[tile, pl.ds(0, tokens)], layout=hopper.PER_COLUMN, optimized=False)
-
-        def compute_tile(item: _Item, done: jax.Array, tokens: int) -> None:
-            tile, block = item.tile, item.column * consumers + warpgroup
-            # What the epilogue needs is loaded first, to hide its latency, unless registers are short.
-            early_rows = load_targets(tile, tokens) if tokens <= 32 else None
-            if matrices.bias is not None:
-                own_bias = matrices.bias.at[item.group, pl.ds(block * BLOCK, BLOCK)]
-                bias = plgpu.load(own_bias, layout=hopper.PER_ROW, optimized=False)
-            product = pl.run_scoped(functools.partial(accumulate, done), plgpu.ACC((BLOCK, tokens), jnp.float32))
-            rows = load_targets(tile, tokens) if early_rows is None else early_rows
-            if packed:
-                product *= mxfp4.REMAINING_FACTOR
-            if matrices.bias is not None:
-                product += along_rows(bias * (item.split == 0).astype(jnp.float32), product)
-            if activation:
-                product = activation(product, swap_halves(product, backend) if gated else None)
-            start = block * (BLOCK // 2 if gated else BLOCK)
-            store_columns(result.at[item.split], rows, start, product.astype(out.dtype), backend, upper_only=gated)
-
-        def compute_item(index: jax.Array, done: jax.Array) -> jax.Array:
-            item = describe(index)
-            at_width = functools.partial(compute_tile, item, done)
-            if narrower:
-                choice = sum((tiles.counts[item.tile] > tokens).astype(jnp.int32) for tokens in narrower)
-                lax.switch(choice, [functools.partial(at_width, tokens) for tokens in (*narrower, width)])
-            else:
-                at_width(width)
-            return done + steps
-
-        @pl.when(warpgroup == consumers)
-        def _copy() -> None:
-            if needs_registers:
-                hopper.share_registers(consumers, producer=True)
-            stages.close(hopper.for_own_items(items, blocks, copy_item, jnp.int32(0)))
-
-        @pl.when(warpgroup < consumers)
-        def _compute() -> None:
-            if needs_registers:
-                hopper.share_registers(consumers, producer=False)
-            hopper.for_own_items(items, blocks, compute_item, jnp.int32(0))
-
-    if packed:
-        w_slots = plgpu.SMEM((tiling.stages, consumers, tiling.depth * BLOCK_ROWS, 32), jnp.uint32)
-    else:
-        w_slots = hopper.swizzled((tiling.stages, consumers * BLOCK, tiling.depth * BLOCK), inputs.dtype)
-    return hopper.launch(
-        kernel,
-        f"{'mxfp4' if packed else 'dense'}_matmul{'_' + activation.function if activation else ''}",
+    """Launch `matmul_kernel`. Returns its split-K partials, `[splits, *out.shape]`."""
+    out_features, in_features = matrices.sizes
+    config = Config(
+        tiling,
+        activation,
+        width=inputs.shape[1],
+        most_tiles=count_tiles(inputs, targets, out.shape[0]),
+        columns=out_features // (BLOCK * tiling.warpgroups),
+        steps=pl.cdiv(in_features, BLOCK * tiling.depth * tiling.splits),
+        backend=backend,
+    )
+    operands = Inputs(inputs, matrices, tiles, targets)
+    name = "mxfp4_matmul" if matrices.packed else "dense_matmul"
+    if activation:
+        name += f"_{activation.function}"
+    run = hopper.launch(
+        functools.partial(matmul_kernel, config),
+        name,
         backend,
-        blocks=blocks,
-        warpgroups=consumers + 1,
+        blocks=config.blocks,
+        warpgroups=tiling.warpgroups + 1,
         out_type=jax.ShapeDtypeStruct((tiling.splits, *out.shape), out.dtype),
-        scratch_types=(
-            hopper.swizzled((tiling.stages, width, tiling.depth * BLOCK), inputs.dtype),
-            w_slots,
-            Stages.barriers(tiling.stages, copies=2, consumers=consumers),
-        ),
-    )(inputs, matrices, tiles, targets)
+        scratch_types=[declare_scratch(config, operands)],
+    )
+    return run(operands)
+
+
+def declare_scratch(config: Config, inputs: Inputs) -> Scratch:
+    tiling = config.tiling
+    dtype = inputs.tokens.dtype
+    if inputs.matrices.packed:
+        weights = plgpu.SMEM((tiling.stages, tiling.warpgroups, tiling.depth * BLOCK_ROWS, 32), jnp.uint32)
+    else:
+        weights = hopper.swizzled((tiling.stages, tiling.warpgroups * BLOCK, tiling.depth * BLOCK), dtype)
+    return Scratch(
+        tokens=hopper.swizzled((tiling.stages, config.width, tiling.depth * BLOCK), dtype),
+        weights=weights,
+        pipeline=Pipeline.declare(tiling.stages, copies=2, consumers=tiling.warpgroups),
+    )
+
+
+def matmul_kernel(config: Config, inputs: Inputs, result: Ref, scratch: Scratch) -> None:
+    """The body, for `config.blocks` blocks of `config.tiling.warpgroups` consumers and a producer."""
+    warpgroup = lax.axis_index("warpgroup")
+    tiles = config.most_tiles
+    if inputs.tiles is not None and inputs.tiles.used is not None:
+        tiles = inputs.tiles.used[0]
+    warp_specialize(
+        functools.partial(_produce, config, inputs, scratch),
+        functools.partial(_consume, config, inputs, result, scratch, warpgroup),
+        scratch.pipeline,
+        warpgroup,
+        items=tiles * config.tiling.splits * config.columns,
+        blocks=config.blocks,
+        consumers=config.tiling.warpgroups,
+        reallocate_registers=config.tiling.warpgroups > 1 and config.width > 64,
+    )
+
+
+def _work_item(config: Config, tiles: Ref | None, index: jax.Array) -> _WorkItem:
+    tile_and_split, column = divide(index, config.columns)
+    tile, split = divide(tile_and_split, config.tiling.splits)
+    group = 0 if tiles is None else tiles.groups[tile]
+    return _WorkItem(tile, group, split, column)
+
+
+def _produce(config: Config, inputs: Inputs, scratch: Scratch, index: jax.Array, done: jax.Array) -> jax.Array:
+    """Copy a work item's weights and tokens into the pipeline."""
+    item = _work_item(config, inputs.tiles, index)
+    matrix = inputs.matrices.weight.at[item.group]
+    first_step = item.split * config.steps
+    tile = 0 if len(inputs.tokens) == 1 else item.tile
+    weight_rows, weight_columns = scratch.weights.shape[1:3]
+    features = scratch.tokens.shape[2]
+
+    @pl.loop(0, config.steps)
+    def _(step: jax.Array) -> None:
+        stage, full = scratch.pipeline.acquire(done + step)
+        rows = pl.ds(item.column * weight_rows, weight_rows)
+        columns = pl.ds((first_step + step) * weight_columns, weight_columns)
+        plgpu.copy_gmem_to_smem(matrix.at[rows, columns], scratch.weights.at[stage], full)
+        columns = pl.ds((first_step + step) * features, features)
+        plgpu.copy_gmem_to_smem(inputs.tokens.at[tile, :, columns], scratch.tokens.at[stage], full)
+
+    return done + config.steps
+
+
+def _consume(
+    config: Config,
+    inputs: Inputs,
+    result: Ref,
+    scratch: Scratch,
+    warpgroup: jax.Array,
+    index: jax.Array,
+    done: jax.Array,
+) -> jax.Array:
+    """Compute this warpgroup's outputs of a work item, at the narrowest width that holds the tile's tokens."""
+    item = _work_item(config, inputs.tiles, index)
+    compute = functools.partial(_compute_item, config, inputs, result, scratch, warpgroup, item, done)
+    counts = None if inputs.tiles is None else inputs.tiles.counts
+    narrower = config.tiling.narrower
+    if narrower and counts is not None:
+        too_narrow = sum((counts[item.tile] > width).astype(jnp.int32) for width in narrower)
+        branches = [functools.partial(compute, width) for width in (*narrower, config.width)]
+        lax.switch(too_narrow, branches)
+    else:
+        compute(config.width)
+    return done + config.steps
+
+
+def _compute_item(
+    config: Config,
+    inputs: Inputs,
+    result: Ref,
+    scratch: Scratch,
+    warpgroup: jax.Array,
+    item: _WorkItem,
+    done: jax.Array,
+    width: int,
+) -> None:
+    matrices = inputs.matrices
+    block = item.column * config.tiling.warpgroups + warpgroup
+
+    # What the epilogue needs is loaded before the main loop, to hide its latency, unless registers are short.
+    rows = None
+    if width <= 32:
+        rows = _load_targets(config, inputs.targets, item.tile, width)
+    bias = None
+    if matrices.bias is not None:
+        own_bias = matrices.bias.at[item.group, pl.ds(block * BLOCK, BLOCK)]
+        bias = plgpu.load(own_bias, layout=hopper.PER_ROW, optimized=False)
+
+    main_loop = functools.partial(_main_loop, config, scratch, matrices.packed, warpgroup, done)
+    product = pl.run_scoped(main_loop, plgpu.ACC((BLOCK, width), jnp.float32))
+
+    if rows is None:
+        rows = _load_targets(config, inputs.targets, item.tile, width)
+    if matrices.packed:
+        product *= mxfp4.REMAINING_FACTOR
+    if bias is not None:
+        bias *= (item.split == 0).astype(jnp.float32)  # One split alone adds it.
+        product += along_rows(bias, product)
+    _activate_and_store(config, result.at[item.split], product, rows, block)
+
+
+def _main_loop(
+    config: Config, scratch: Scratch, packed: bool, warpgroup: jax.Array, done: jax.Array, accumulator: Ref
+) -> jax.Array:
+    """Accumulate `[64, width]`: this warpgroup's weights times the transposed tokens."""
+    width = accumulator.shape[1]
+
+    @pl.loop(0, config.steps)
+    def _(step: jax.Array) -> None:
+        stage = scratch.pipeline.wait(done + step)
+        for index in range(config.tiling.depth):
+            features = pl.ds(index * BLOCK, BLOCK)
+            tokens = scratch.tokens.at[stage, pl.ds(0, width), features]
+            if packed:
+                words = scratch.weights.at[stage, warpgroup, pl.ds(index * BLOCK_ROWS, BLOCK_ROWS)]
+                weights = mxfp4.expand(words, config.backend)
+            else:
+                weights = scratch.weights.at[stage, pl.ds(warpgroup * BLOCK, BLOCK), features]
+            plgpu.wgmma(accumulator, weights, tokens.T)
+        plgpu.wgmma_wait(0)
+        scratch.pipeline.release(stage)
+
+    return accumulator[...]
+
+
+def _load_targets(config: Config, targets: Ref | None, tile: jax.Array, width: int) -> jax.Array:
+    if targets is None:
+        return tile * config.width + plgpu.broadcasted_iota(jnp.int32, (width,), 0, layout=hopper.PER_COLUMN)
+    return plgpu.load(targets.at[tile, pl.ds(0, width)], layout=hopper.PER_COLUMN, optimized=False)
+
+
+def _activate_and_store(config: Config, result: Ref, product: jax.Array, rows: jax.Array, block: jax.Array) -> None:
+    """Scatter `[64, width]` to `rows`. A gated activation makes 32 outputs from 64 interleaved gates and ups."""
+    activation = config.activation
+    gated = activation is not None and activation.gated
+    if activation:
+        up = swap_halves(product, config.backend) if gated else None
+        product = activation(product, up)
+    start = block * (BLOCK // 2 if gated else BLOCK)
+    store_columns(result, rows, start, product.astype(result.dtype), config.backend, upper_only=gated)

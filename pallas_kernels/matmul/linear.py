@@ -1,4 +1,4 @@
-"""A dense projection, through the streaming kernel for a few tokens and through XLA for many."""
+"""A dense projection: a weight-streaming (skinny) GEMM for a few tokens, and XLA's for many."""
 
 import functools
 
@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from pallas_kernels.hopper import MMA_DTYPES, Backend
 from pallas_kernels.matmul import hopper
-from pallas_kernels.matmul.problem import ALIGNMENT, Activation, Matrices, activate
-from pallas_kernels.matmul.tiling import choose_dense_tiling
+from pallas_kernels.matmul.problem import ALIGNMENT, Activation, Matrices, activate, count_outputs
+from pallas_kernels.matmul.tiling import Tiling, choose_dense_tiling
 from pallas_kernels.partial_sums import PartialSums
 
 MOST_STREAMED_TOKENS = 64
@@ -35,21 +35,21 @@ def linear(
     dtype: jnp.dtype,
     split: bool = False,
     backend: Backend,
-    tiling: hopper.Tiling | None = None,
+    tiling: Tiling | None = None,
 ) -> PartialSums:
-    """`activation(inputs @ weight.T + bias)` in `dtype`. With `split` it may come as float32 terms."""
+    """`activation(inputs @ weight.T + bias)` in `dtype`. With `split` it may come as float32 split-K partials."""
     tokens = len(inputs)
     if backend is Backend.XLA:
         return PartialSums(xla_linear(inputs, weight, bias, activation=activation, dtype=dtype)[None])
     inputs = jnp.pad(inputs, ((0, -tokens % 8), (0, 0)))[None]
     matrices = jax.tree.map(lambda array: array[None], Matrices(weight, bias))
     tiling = tiling or choose_dense_tiling(matrices, inputs.shape[1], split=split and not activation)
-    outputs = len(weight) // (2 if activation and activation.gated else 1)
+    outputs = count_outputs(len(weight), activation)
     out = jax.ShapeDtypeStruct((inputs.shape[1], outputs), dtype if tiling.splits == 1 else jnp.float32)
-    terms = hopper.multiply(
+    partials = hopper.multiply(
         inputs, matrices, None, None, out=out, activation=activation, tiling=tiling, backend=backend
     )
-    return PartialSums(terms[:, :tokens])
+    return PartialSums(partials[:, :tokens])
 
 
 def xla_linear(
@@ -59,4 +59,6 @@ def xla_linear(
     product = jnp.einsum("tk,nk->tn", inputs, weight, preferred_element_type=dtype, precision="highest")
     if bias is not None:
         product += bias.astype(dtype)
-    return activate(product.astype(jnp.float32), activation).astype(dtype) if activation else product
+    if activation:
+        product = activate(product.astype(jnp.float32), activation).astype(dtype)
+    return product

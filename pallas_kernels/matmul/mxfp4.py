@@ -1,4 +1,4 @@
-"""MXFP4 weights, repacked so that a few shifts and masks expand them into a wgmma's registers.
+"""MXFP4 weights, repacked so that a few shifts and masks dequantise them into a wgmma's registers.
 
 A matrix is cut into 64 x 64 blocks. A block is 17 rows of 32 words: 16 bytes of codes for each of a warpgroup's
 128 threads, then a word of four scales for every four threads.
@@ -47,7 +47,8 @@ def pack(codes: jax.Array, scales: jax.Array) -> jax.Array:
 
     Scale codes are clamped to `EXACT_SCALES`.
     """
-    rows, columns = codes.shape[0] // BLOCK, codes.shape[1] * 2 // BLOCK
+    rows = codes.shape[0] // BLOCK
+    columns = codes.shape[1] * 2 // BLOCK
     # Rows are (block, warp, half, quad) and bytes are (block, scale group, code, lane).
     pairs = codes.reshape(rows, 4, 2, 8, columns, 2, 4, 4).transpose(0, 4, 1, 3, 7, 5, 2, 6).astype(jnp.uint32)
     spread = (pairs & 15) | (pairs >> 4 << 16)
@@ -65,7 +66,8 @@ def pack(codes: jax.Array, scales: jax.Array) -> jax.Array:
 
 def unpack(packed: jax.Array) -> jax.Array:
     """One packed matrix as float32 `[rows, columns]`."""
-    rows, columns = packed.shape[0], packed.shape[1] // BLOCK_ROWS
+    rows = packed.shape[0]
+    columns = packed.shape[1] // BLOCK_ROWS
     blocks = packed.reshape(rows, columns, BLOCK_ROWS, 32)
     # The axes are (row block, column block, warp, quad, lane, scale group, half, code, parity).
     words = blocks[:, :, :16].reshape(rows, columns, 4, 8, 4, 2, 2, 1)
@@ -75,7 +77,8 @@ def unpack(packed: jax.Array) -> jax.Array:
         for places in zip(*_PLACES, strict=True)
     )
     exponent = low + 2 * high
-    doubled = jnp.where(exponent > 0, (2 + mantissa) << exponent >> 1, mantissa) * (1 - 2 * sign)
+    magnitude = jnp.where(exponent > 0, ((2 + mantissa) << exponent) >> 1, mantissa)
+    doubled = magnitude * (1 - 2 * sign)
     stored = (_rotate_left(blocks[:, :, 16, :, None], 25) >> 8 * lax.iota(jnp.uint32, 4)) & 255
     half_scale = lax.bitcast_convert_type((stored - (127 - _HEADROOM)) << 23, jnp.float32)
     values = doubled * half_scale.reshape(rows, columns, 4, 8, 1, 2, 2, 1, 1)
@@ -83,11 +86,11 @@ def unpack(packed: jax.Array) -> jax.Array:
 
 
 def _rotate_left(words: Any, bits: int) -> jax.Array:
-    return words << bits | words >> -bits % 32
+    return (words << bits) | (words >> (-bits % 32))
 
 
 def expand(block: Ref, backend: Backend) -> jax.Array:
-    """One block in shared memory as a bfloat16 fragment, divided by `REMAINING_FACTOR`."""
+    """Dequantise one block in shared memory to a bfloat16 fragment, divided by `REMAINING_FACTOR`."""
     if backend is Backend.INTERPRETER:
         words = block[...]
         plgpu.commit_smem()  # Hardware needs no fence before a refill: once its wgmma is done, so is this load.
@@ -100,17 +103,21 @@ def expand(block: Ref, backend: Backend) -> jax.Array:
     return_type=plgpu.ShapeDtypeStruct((BLOCK, BLOCK), jnp.dtype(jnp.bfloat16), layout=FRAGMENT),
 )
 def _expand(_: Any, block: ir.Value) -> mgpu.FragmentedArray:
-    word, pair = ir.IntegerType.get_signless(32), ir.VectorType.get((2,), ir.BF16Type.get())
+    word = ir.IntegerType.get_signless(32)
+    pair = ir.VectorType.get((2,), ir.BF16Type.get())
     base = mgpu.utils.memref_ptr(block)
     own_words = mgpu.utils.getelementptr(base, [arith.muli(thread(), i32(4))], word)
-    own_scales = mgpu.utils.getelementptr(base, [arith.addi(arith.divui(thread(), i32(4)), i32(16 * 32))], word)
-    words, scales = llvm.load(ir.VectorType.get((4,), word), own_words, alignment=16), llvm.load(word, own_scales)
+    quad = arith.divui(thread(), i32(4))
+    own_scales = mgpu.utils.getelementptr(base, [arith.addi(quad, i32(16 * 32))], word)
+    words = llvm.load(ir.VectorType.get((4,), word), own_words, alignment=16)
+    scales = llvm.load(word, own_scales)
     registers = np.empty((2, 4, 2), object)  # Scale group, code, half.
     for index in range(4):
-        ptx = _EXPAND_WORD.replace("ROTATION", str(index % 2 * 8))
-        ptx = ptx.replace("HALVES", "{_, half}" if index // 2 else "{half, _}")
+        scale_group, half = divmod(index, 2)
+        ptx = _EXPAND_WORD.replace("ROTATION", str(half * 8))
+        ptx = ptx.replace("HALVES", "{_, half}" if scale_group == 1 else "{half, _}")
         operands = [vector.extract(words, [], [index]), scales]
         out = llvm.inline_asm(llvm.StructType.get_literal([word] * 4), operands, ptx, "=&r,=&r,=&r,=&r,r,r")
         for code in range(4):
-            registers[index // 2, code, index % 2] = llvm.bitcast(pair, llvm.extractvalue(word, out, [code]))
+            registers[scale_group, code, half] = llvm.bitcast(pair, llvm.extractvalue(word, out, [code]))
     return from_registers(list(registers.flat), (BLOCK, BLOCK), FRAGMENT, jnp.bfloat16)

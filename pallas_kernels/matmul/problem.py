@@ -1,4 +1,4 @@
-"""What a grouped matmul computes: its matrices, its tiles of rows and its fused activation."""
+"""What a grouped GEMM computes: its matrices, its tiles of rows and the activation in its epilogue."""
 
 import math
 from dataclasses import dataclass
@@ -27,7 +27,9 @@ class Matrices(NamedTuple):
     def sizes(self) -> tuple[int, int]:
         """Outputs and inputs."""
         _, rows, columns, *_ = self.weight.shape
-        return (rows * mxfp4.BLOCK, columns // mxfp4.BLOCK_ROWS * mxfp4.BLOCK) if self.packed else (rows, columns)
+        if self.packed:
+            return rows * mxfp4.BLOCK, columns // mxfp4.BLOCK_ROWS * mxfp4.BLOCK
+        return rows, columns
 
 
 class Tiles(NamedTuple):
@@ -48,7 +50,7 @@ def count_tiles(inputs: jax.Array, targets: jax.Array | None, rows: int) -> int:
 
 @dataclass(frozen=True)
 class Activation:
-    """`f(gate)`, or when gated `f(gate) * (up + up_offset)`."""
+    """`f(gate)`, or when gated (a GLU, such as SwiGLU) `f(gate) * (up + up_offset)`."""
 
     function: str
     gated: bool
@@ -59,8 +61,11 @@ class Activation:
     def __call__(self, gate: jax.Array, up: jax.Array | None = None) -> jax.Array:
         if self.clamp:
             gate = jnp.minimum(gate, self.clamp)
-            up = None if up is None else jnp.maximum(jnp.minimum(up, self.clamp), -self.clamp)
-        return self._function(gate) if up is None else self._function(gate) * (up + self.up_offset)
+        if up is None:
+            return self._function(gate)
+        if self.clamp:
+            up = jnp.maximum(jnp.minimum(up, self.clamp), -self.clamp)
+        return self._function(gate) * (up + self.up_offset)
 
     def _function(self, x: jax.Array) -> jax.Array:
         match self.function:
@@ -79,10 +84,16 @@ class Activation:
 
 def _erfc(x: jax.Array) -> jax.Array:
     """For x >= 0, to 1.5e-7 (Abramowitz and Stegun, 7.1.26). Mosaic cannot lower `lax.erf`."""
-    t, series = 1 / (1 + 0.3275911 * x), jnp.zeros_like(x)
+    t = 1 / (1 + 0.3275911 * x)
+    series = jnp.zeros_like(x)
     for coefficient in (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592):
         series = (series + coefficient) * t
     return series * jnp.exp(-x * x)
+
+
+def count_outputs(rows: int, activation: Activation | None) -> int:
+    """The outputs of a matrix of `rows` rows, after its activation."""
+    return rows // 2 if activation and activation.gated else rows
 
 
 def interleave(gate: jax.Array, up: jax.Array) -> jax.Array:

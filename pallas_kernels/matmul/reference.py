@@ -1,4 +1,4 @@
-"""The grouped matmul in plain JAX: a loop over the tiles in use, so unused matrices are never read."""
+"""The reference for the grouped GEMM: a plain JAX loop over the tiles in use, so unused matrices are never read."""
 
 import jax
 import jax.numpy as jnp
@@ -33,4 +33,5 @@ def multiply(
         return result.at[jnp.where(own < 0, len(result), own)].set(product, mode="drop")
 
     used = count_tiles(inputs, targets, out.shape[0]) if tiles.used is None else tiles.used[0]
-    return lax.fori_loop(0, used, one_tile, jnp.zeros(out.shape, jnp.float32)).astype(out.dtype)[None]
+    result = lax.fori_loop(0, used, one_tile, jnp.zeros(out.shape, jnp.float32))
+    return result.astype(out.dtype)[None]

@@ -1,4 +1,4 @@
-"""Adds a layer's result to the residual stream and normalises it, with the router's logits if one follows."""
+"""Fused residual add and norm, which also reduces split-K partials and computes a following router's logits."""
 
 import functools
 
@@ -37,16 +37,18 @@ def add_normalize(
     used: int,
     backend: Backend,
 ) -> tuple[jax.Array, ...]:
-    """The float32 sum, its norm in `dtype`, and if given a matrix and bias, the float32 projection of that.
+    """Fused residual add and norm of `[tokens, size]`.
 
+    Returns the float32 sum, its norm in `dtype`, and if given a matrix and bias, the float32 projection of that.
     Only the first `used` tokens matter. The results for the others are undefined.
     """
     operands = residual, terms, weight, bias
     if backend is Backend.XLA:
-        results: tuple[jax.Array, ...] = reference.add_normalize(*operands, norm=norm, dtype=dtype)
+        total, normed = reference.add_normalize(*operands, norm=norm, dtype=dtype)
+    elif projection and used * len(projection[0]) <= _MOST_PROJECTED:
+        return hopper.add_normalize(*operands, projection, norm=norm, dtype=dtype, used=used, backend=backend)
     else:
-        fused = projection if projection and used * len(projection[0]) <= _MOST_PROJECTED else None
-        results = hopper.add_normalize(*operands, fused, norm=norm, dtype=dtype, used=used, backend=backend)
-    if projection and len(results) == 2:
-        results += (xla_linear(results[1], *projection, activation=None, dtype=jnp.dtype(jnp.float32)),)
-    return results
+        total, normed = hopper.add_normalize(*operands, None, norm=norm, dtype=dtype, used=used, backend=backend)
+    if not projection:
+        return total, normed
+    return total, normed, xla_linear(normed, *projection, activation=None, dtype=jnp.dtype(jnp.float32))

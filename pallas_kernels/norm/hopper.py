@@ -1,7 +1,8 @@
-"""Residual sum, norm and a narrow projection, for Hopper. A block takes one token, in runs of adjacent features."""
+"""Fused residual add, RMS or layer norm, and router projection, for Hopper. A block holds one token in registers."""
 
 import functools
-from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +17,65 @@ from pallas_kernels.partial_sums import PartialSums
 
 THREADS = 128
 
-type _Runs = list[jax.Array]
+type Vector = list[jax.Array]
+"""A token's features in registers, as segments of one vectorised load each."""
+
+
+@dataclass(frozen=True)
+class Config:
+    """The kernel's static parameters, and the layout of a `Vector` that follows from them."""
+
+    norm: Norm
+    blocks_per_token: int
+    """With a projection, several blocks repeat a token's norm, and each takes a few of the outputs."""
+
+    @property
+    def segment(self) -> int:
+        """Features in a segment."""
+        size = self.norm.size
+        per_thread = max(count for count in (1, 2, 4, 8) if size % count == 0 and count * THREADS <= size)
+        return per_thread * THREADS
+
+    @property
+    def layout(self) -> Any:
+        return plgpu.Layout.WG_STRIDED((self.segment,), vec_size=self.segment // THREADS)
+
+    @property
+    def spans(self) -> list[pl.Slice]:
+        """The last segment ends with the token, and so may repeat part of the one before."""
+        last_start = self.norm.size - self.segment
+        return [pl.Slice(min(start, last_start), self.segment) for start in range(0, self.norm.size, self.segment)]
+
+    def load(self, ref: Ref) -> Vector:
+        return [
+            plgpu.load(ref.at[span], layout=self.layout, optimized=False).astype(jnp.float32) for span in self.spans
+        ]
+
+    def reduce_sum(self, vector: Vector) -> jax.Array:
+        *others, last = vector
+        repeated = -self.norm.size % self.segment
+        feature = plgpu.broadcasted_iota(jnp.int32, (self.segment,), 0, layout=self.layout)
+        last = jnp.where(feature >= repeated, last, 0)
+        return functools.reduce(jnp.add, others, last).sum()
+
+
+class Inputs(NamedTuple):
+    bias: Ref | None
+    projection_bias: Ref | None
+    projection_weight: Ref | None
+    """`[outputs, size]`."""
+    residual: Ref
+    """`[tokens, size]`."""
+    routing_weights: Ref | None
+    """`PartialSums.weights`."""
+    partials: Ref
+    """`PartialSums.values`."""
+    weight: Ref
 
 
 def add_normalize(
     residual: jax.Array,
-    terms: PartialSums,
+    partials: PartialSums,
     weight: jax.Array,
     bias: jax.Array | None,
     projection: tuple[jax.Array, jax.Array | None] | None,
@@ -31,61 +85,89 @@ def add_normalize(
     used: int,
     backend: Backend,
 ) -> tuple[jax.Array, ...]:
-    """With a projection, several blocks repeat a token's norm, and each takes a few of the outputs."""
-    outputs = len(projection[0]) if projection else 1
-    most = max(1, 2 * hopper.MULTIPROCESSORS // used)
-    sharers = max(count for count in range(1, most + 1) if outputs % count == 0)
-    per_thread = max(count for count in (1, 2, 4, 8) if norm.size % count == 0 and count * THREADS <= norm.size)
-    run = per_thread * THREADS
-    layout = plgpu.Layout.WG_STRIDED((run,), vec_size=per_thread)
-    # The last run ends with the token, and so may repeat part of the one before.
-    spans = [pl.ds(min(start, norm.size - run), run) for start in range(0, norm.size, run)]
-
-    def load(vector: Ref) -> _Runs:
-        return [plgpu.load(vector.at[span], layout=layout, optimized=False).astype(jnp.float32) for span in spans]
-
-    def add_up(runs: _Runs) -> jax.Array:
-        fresh = plgpu.broadcasted_iota(jnp.int32, (run,), 0, layout=layout) >= -norm.size % run
-        return functools.reduce(jnp.add, runs[:-1], jnp.where(fresh, runs[-1], 0)).sum()
-
-    def kernel(gmem: dict[str, Ref], total_out: Ref, normed_out: Ref, *projected: Ref) -> None:
-        token, sharer = hopper.divide(lax.axis_index("block"), sharers)
-        # Every load comes first, so that they all wait for memory together.
-        own = [sharer * (outputs // sharers) + index for index in range(outputs // sharers)] if projection else []
-        directions = [load(gmem["projection"].at[output]) for output in own]
-        offsets = [0.0 if gmem["offsets"] is None else gmem["offsets"][output] for output in own]
-        gain, shift = load(gmem["weight"]), bias is not None and load(gmem["bias"])
-        total = load(gmem["residual"].at[token])
-        for index in range(len(terms.values)):
-            share = None if terms.weights is None else gmem["shares"][index % len(terms.weights), token]
-            total = _each(functools.partial(_add_term, share), total, load(gmem["terms"].at[index, token]))
-
-        mean = add_up(total) / norm.size if norm.centered else 0.0
-        centered = [part - mean for part in total]
-        factor = lax.rsqrt(add_up(_each(jnp.square, centered)) / norm.size + norm.eps)
-        normed = _each(lambda part, gain: part * factor * gain, centered, gain)
-        normed = [part.astype(dtype) for part in (_each(jnp.add, normed, shift) if shift else normed)]
-
-        @pl.when(sharer == 0)
-        def _() -> None:
-            for span, *parts in zip(spans, total, normed, strict=True):
-                total_out[token, span], normed_out[token, span] = parts
-
-        for output, direction, offset in zip(own, directions, offsets, strict=True):
-            projected[0][token, output] = add_up(_each(jnp.multiply, normed, direction)) + offset
-
-    matrix, offsets = projection or (None, None)
-    out_type = [jax.ShapeDtypeStruct(residual.shape, each) for each in (jnp.float32, dtype)]
-    out_type += [jax.ShapeDtypeStruct((len(residual), outputs), jnp.float32)] if projection else []
-    name = "add_norm_project" if projection else "add_norm"
-    launch = hopper.launch(kernel, name, backend, blocks=used * sharers, warpgroups=1, out_type=out_type)
-    vectors = {"residual": residual, "terms": terms.values, "weight": weight, "bias": bias, "projection": matrix}
-    return tuple(launch(vectors | {"shares": terms.weights, "offsets": offsets}))
+    """Launch `add_norm_kernel` on the first `used` tokens."""
+    out_type = [jax.ShapeDtypeStruct(residual.shape, jnp.float32), jax.ShapeDtypeStruct(residual.shape, dtype)]
+    blocks_per_token = 1
+    if projection:
+        outputs = len(projection[0])
+        out_type.append(jax.ShapeDtypeStruct((len(residual), outputs), jnp.float32))
+        blocks_per_token = hopper.largest_divisor(outputs, max(1, 2 * hopper.MULTIPROCESSORS // used))
+    run = hopper.launch(
+        functools.partial(add_norm_kernel, Config(norm, blocks_per_token)),
+        "add_norm_project" if projection else "add_norm",
+        backend,
+        blocks=used * blocks_per_token,
+        warpgroups=1,
+        out_type=out_type,
+    )
+    projection_weight, projection_bias = projection or (None, None)
+    inputs = Inputs(bias, projection_bias, projection_weight, residual, partials.weights, partials.values, weight)
+    return tuple(run(inputs))
 
 
-def _each(function: Callable[..., jax.Array], *vectors: _Runs) -> _Runs:
-    return list(map(function, *vectors))
+def add_norm_kernel(
+    config: Config, inputs: Inputs, sum_out: Ref, normed_out: Ref, projected_out: Ref | None = None
+) -> None:
+    """The body, for one warpgroup in each of `config.blocks_per_token` blocks for every token."""
+    token, part = hopper.divide(lax.axis_index("block"), config.blocks_per_token)
+
+    # Every load comes first, so that they all wait for memory together.
+    projection = None
+    if inputs.projection_weight is not None:
+        projection = _load_projection(config, inputs.projection_weight, inputs.projection_bias, part)
+    weight = config.load(inputs.weight)
+    bias = None if inputs.bias is None else config.load(inputs.bias)
+    total = add_partials(config, inputs, token)
+
+    normed = [segment.astype(normed_out.dtype) for segment in normalize(config, total, weight, bias)]
+
+    @pl.when(part == 0)
+    def _() -> None:
+        for span, total_segment, normed_segment in zip(config.spans, total, normed, strict=True):
+            sum_out[token, span] = total_segment
+            normed_out[token, span] = normed_segment
+
+    if projection is not None and projected_out is not None:
+        for output, row, row_bias in projection:
+            products = list(map(jnp.multiply, normed, row))
+            projected_out[token, output] = config.reduce_sum(products) + row_bias
 
 
-def _add_term(share: jax.Array | None, total: jax.Array, term: jax.Array) -> jax.Array:
-    return total + term if share is None else jnp.where(jnp.full_like(term, share) != 0, total + term * share, total)
+def add_partials(config: Config, inputs: Inputs, token: jax.Array) -> Vector:
+    """A token's residual plus its split-K partials, each times its routing weight if there are any."""
+    total = config.load(inputs.residual.at[token])
+    for index in range(len(inputs.partials)):
+        weight = None
+        if inputs.routing_weights is not None:
+            weight = inputs.routing_weights[index % len(inputs.routing_weights), token]
+        partial = config.load(inputs.partials.at[index, token])
+        total = [_add_weighted(so_far, segment, weight) for so_far, segment in zip(total, partial, strict=True)]
+    return total
+
+
+def normalize(config: Config, vector: Vector, weight: Vector, bias: Vector | None) -> Vector:
+    norm = config.norm
+    mean = config.reduce_sum(vector) / norm.size if norm.centered else 0.0
+    centered = [segment - mean for segment in vector]
+    variance = config.reduce_sum([jnp.square(segment) for segment in centered]) / norm.size
+    inverse_deviation = lax.rsqrt(variance + norm.eps)
+    normed = [segment * inverse_deviation * gain for segment, gain in zip(centered, weight, strict=True)]
+    return normed if bias is None else list(map(jnp.add, normed, bias))
+
+
+def _add_weighted(total: jax.Array, partial: jax.Array, weight: jax.Array | None) -> jax.Array:
+    if weight is None:
+        return total + partial
+    # A partial of weight 0 may never have been written, and so may hold NaN.
+    return jnp.where(jnp.full_like(partial, weight) != 0, total + partial * weight, total)
+
+
+def _load_projection(
+    config: Config, weight: Ref, bias: Ref | None, part: jax.Array
+) -> list[tuple[jax.Array, Vector, jax.Array | float]]:
+    """The index, the row of the matrix and the bias of each of this block's outputs."""
+    count = len(weight) // config.blocks_per_token
+    outputs = [part * count + index for index in range(count)]
+    rows = [config.load(weight.at[output]) for output in outputs]
+    biases = [0.0 if bias is None else bias[output] for output in outputs]
+    return list(zip(outputs, rows, biases, strict=True))

@@ -1,4 +1,4 @@
-"""Normalisation, and the sum before it, in plain JAX."""
+"""The reference for RMS norm, layer norm and the residual add before them, in plain JAX."""
 
 from dataclasses import dataclass
 
@@ -15,6 +15,7 @@ class Norm:
     """Each run of this many features is normalised on its own."""
     eps: float
     centered: bool
+    """Layer norm if true, and RMS norm if not."""
 
 
 def normalize(
@@ -30,11 +31,19 @@ def normalize(
     if norm.centered:
         runs -= mean(runs)
     runs = runs * lax.rsqrt(mean(jnp.square(runs)) + norm.eps) * weight
-    return (runs if bias is None else runs + bias).reshape(x.shape)
+    if bias is not None:
+        runs += bias
+    return runs.reshape(x.shape)
 
 
 def add_normalize(
-    residual: jax.Array, terms: PartialSums, weight: jax.Array, bias: jax.Array | None, *, norm: Norm, dtype: jnp.dtype
+    residual: jax.Array,
+    partials: PartialSums,
+    weight: jax.Array,
+    bias: jax.Array | None,
+    *,
+    norm: Norm,
+    dtype: jnp.dtype,
 ) -> tuple[jax.Array, jax.Array]:
-    total = residual.astype(jnp.float32) + terms.total()
+    total = residual.astype(jnp.float32) + partials.total()
     return total, normalize(norm, total, weight, bias).astype(dtype)

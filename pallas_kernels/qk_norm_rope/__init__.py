@@ -1,4 +1,4 @@
-"""Takes a merged Q/K/V projection to rotated queries, and to keys and values in the cache."""
+"""Fused QK norm and RoPE: from a merged QKV projection to rotated queries, and to keys and values in the cache."""
 
 import functools
 
@@ -12,7 +12,7 @@ __all__ = ["Angles", "HeadNorms", "fits", "rotate", "rotate_and_store"]
 
 
 def fits(dim: int, rotating: int) -> bool:
-    """Whether heads of this size, whose first `rotating` dimensions turn as two halves, suit the Hopper kernel."""
+    """Whether heads of this size, whose first `rotating` dimensions rotate as two halves, suit the Hopper kernel."""
     return rotating % 16 == 0 and dim % 8 == 0 and dim <= 256
 
 
@@ -28,7 +28,7 @@ def rotate_and_store(
     eps: float = 0.0,
     backend: Backend,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Returns the queries and the two caches.
+    """Fused QK norm, RoPE and KV cache write. Returns the queries and the two caches.
 
     `heads` is `[tokens, heads, dim]`: those of the queries, then keys, then values. With `gains`, queries and keys
     get an RMS norm first. A token whose slot is negative is not stored.

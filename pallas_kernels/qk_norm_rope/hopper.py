@@ -1,4 +1,8 @@
-"""Q/K norm, rotary positions and the KV write in one pass, for Hopper. A block takes 64 heads of any kind."""
+"""Fused QK norm, RoPE and KV cache write, for Hopper. A block takes 64 heads, of queries, keys and values alike."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +14,42 @@ from pallas_kernels.fragments import load_rows, store_rows
 from pallas_kernels.hopper import MMA_ROWS, Backend, Ref, along_rows
 from pallas_kernels.page_format import narrow
 from pallas_kernels.qk_norm_rope.reference import Angles, HeadNorms
+
+type Heads = list[jax.Array]
+"""64 heads in registers, as one fragment for each of `Config.spans`."""
+
+
+@dataclass(frozen=True)
+class Config:
+    """The kernel's static parameters."""
+
+    query_heads: int
+    kv_heads: int
+    dim: int
+    pairs: int
+    """RoPE rotates the first `2 * pairs` dimensions of a head."""
+    eps: float
+    backend: Backend
+
+    @property
+    def spans(self) -> list[pl.Slice]:
+        """The two halves that rotate, then the rest of the head if there is any."""
+        spans = [pl.Slice(0, self.pairs), pl.Slice(self.pairs, self.pairs)]
+        if 2 * self.pairs < self.dim:
+            spans.append(pl.Slice(2 * self.pairs, self.dim - 2 * self.pairs))
+        return spans
+
+
+class Inputs(NamedTuple):
+    heads: Ref
+    """`[tokens * (query_heads + 2 * kv_heads), dim]`."""
+    cos: Ref
+    """`[tokens, pairs]`."""
+    sin: Ref
+    gains: Ref | None
+    """The refs of `HeadNorms`."""
+    slots: Ref
+    """`[tokens]`."""
 
 
 def rotate_and_store(
@@ -23,48 +63,81 @@ def rotate_and_store(
     eps: float,
     backend: Backend,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    (tokens, count, dim), kv_heads, pairs = heads.shape, key_cache.shape[2], angles[0].shape[1]
-    query_heads = count - 2 * kv_heads
-    spans = [pl.ds(0, pairs), pl.ds(pairs, pairs)] + ([pl.ds(2 * pairs, dim - 2 * pairs)] if 2 * pairs < dim else [])
+    """Launch `qk_norm_rope_kernel`."""
+    tokens, all_heads, dim = heads.shape
+    kv_heads = key_cache.shape[2]
+    query_heads = all_heads - 2 * kv_heads
+    cos, sin = angles
+    config = Config(query_heads, kv_heads, dim, cos.shape[1], eps, backend)
 
-    def kernel(fresh: Ref, angles: Ref, gains: Ref, slots: Ref, keys: Ref, values: Ref, queries: Ref) -> None:
-        wanted = lax.axis_index("block") * MMA_ROWS + hopper.row_numbers()
-        source = jnp.minimum(wanted, tokens * count - 1)
-        token, head = hopper.divide(source, count)
-        slot = load_rows(slots, token, backend)
-        cos, sin = (load_rows(table, token, backend) for table in angles)
-        plain = [load_rows(fresh.at[:, span], source, backend) for span in spans]
-        parts = [part.astype(jnp.float32) for part in plain]
-        if gains:
-            both = [[hopper.load_in_every_row(gain.at[span]) for gain in gains] for span in spans]
-            factor = lax.rsqrt(sum((part * part).sum(axis=1) for part in parts) / dim + eps)
-            parts = [
-                part * along_rows(factor, part) * jnp.where(along_rows(head, part) < query_heads, for_queries, for_keys)
-                for part, (for_queries, for_keys) in zip(parts, both, strict=True)
-            ]
-        a, b, *still = parts
-        turned = [part.astype(heads.dtype) for part in (a * cos - b * sin, b * cos + a * sin, *still)]
-
-        def rows(place: jax.Array, first_head: int, per_place: int) -> jax.Array:
-            own = (head >= first_head) & (head < first_head + per_place) & (place >= 0) & (wanted == source)
-            return jnp.where(own, place * per_place + head - first_head, -1)
-
-        for ref, target, results in (
-            (queries, rows(token, 0, query_heads), turned),
-            (keys, rows(slot, query_heads, kv_heads), turned),
-            (values, rows(slot, query_heads + kv_heads, kv_heads), plain),
-        ):
-            for span, result in zip(spans, results, strict=True):
-                store_rows(ref.at[:, span], target, narrow(result, ref.dtype), backend)
-
-    caches = [jax.new_ref(cache.reshape(-1, dim)) for cache in (key_cache, value_cache)]
-    queries = hopper.launch(
-        kernel,
+    key_ref = jax.new_ref(key_cache.reshape(-1, dim))
+    value_ref = jax.new_ref(value_cache.reshape(-1, dim))
+    run = hopper.launch(
+        functools.partial(qk_norm_rope_kernel, config),
         "rotate_and_store",
         backend,
-        blocks=-(-tokens * count // MMA_ROWS),
+        blocks=pl.cdiv(tokens * all_heads, MMA_ROWS),
         warpgroups=1,
         out_type=jax.ShapeDtypeStruct((tokens * query_heads, dim), heads.dtype),
-    )(heads.reshape(-1, dim), angles, gains, slots, *caches)
-    keys, values = (jax.freeze(cache).reshape(key_cache.shape) for cache in caches)
-    return queries.reshape(tokens, query_heads, dim), keys, values
+    )
+    queries = run(Inputs(heads.reshape(-1, dim), cos, sin, gains, slots), key_ref, value_ref)
+    key_cache = jax.freeze(key_ref).reshape(key_cache.shape)
+    value_cache = jax.freeze(value_ref).reshape(value_cache.shape)
+    return queries.reshape(tokens, query_heads, dim), key_cache, value_cache
+
+
+def qk_norm_rope_kernel(config: Config, inputs: Inputs, key_cache: Ref, value_cache: Ref, queries: Ref) -> None:
+    """The body, for one warpgroup. Caches are `[slots * kv_heads, dim]`, and queries `[tokens * query_heads, dim]`."""
+    backend = config.backend
+    row = lax.axis_index("block") * MMA_ROWS + hopper.row_numbers()
+    source = jnp.minimum(row, len(inputs.heads) - 1)  # The last block repeats its final head, and then skips it.
+    token, head = hopper.divide(source, config.query_heads + 2 * config.kv_heads)
+    slot = load_rows(inputs.slots, token, backend)
+    cos = load_rows(inputs.cos, token, backend)
+    sin = load_rows(inputs.sin, token, backend)
+    loaded = [load_rows(inputs.heads.at[:, span], source, backend) for span in config.spans]
+
+    normed = [part.astype(jnp.float32) for part in loaded]
+    if inputs.gains:
+        normed = qk_norm(config, normed, inputs.gains, head)
+    rotated = [part.astype(inputs.heads.dtype) for part in rope(normed, cos, sin)]
+
+    def target_rows(place: jax.Array, first_head: int, heads: int) -> jax.Array:
+        """Where the rows with `heads` heads from `first_head` on go in a `[places * heads, dim]` array, else -1."""
+        stored = (head >= first_head) & (head < first_head + heads) & (place >= 0) & (row == source)
+        return jnp.where(stored, place * heads + head - first_head, -1)
+
+    query_rows = target_rows(token, 0, config.query_heads)
+    key_rows = target_rows(slot, config.query_heads, config.kv_heads)
+    value_rows = target_rows(slot, config.query_heads + config.kv_heads, config.kv_heads)
+    _store(config, queries, query_rows, rotated)
+    _store(config, key_cache, key_rows, rotated)
+    _store(config, value_cache, value_rows, loaded)
+
+
+def qk_norm(config: Config, heads: Heads, gains: Ref, head: jax.Array) -> Heads:
+    """The RMS norm of each row, with the gain of queries or of keys as its `head` says."""
+    loaded_gains = []
+    for span in config.spans:
+        query_gain = hopper.load_in_every_row(gains.queries.at[span])
+        key_gain = hopper.load_in_every_row(gains.keys.at[span])
+        loaded_gains.append((query_gain, key_gain))
+    mean_square = sum((part * part).sum(axis=1) for part in heads) / config.dim
+    inverse_rms = lax.rsqrt(mean_square + config.eps)
+
+    normed = []
+    for part, (query_gain, key_gain) in zip(heads, loaded_gains, strict=True):
+        part *= along_rows(inverse_rms, part)
+        is_query = along_rows(head, part) < config.query_heads
+        normed.append(part * jnp.where(is_query, query_gain, key_gain))
+    return normed
+
+
+def rope(heads: Heads, cos: jax.Array, sin: jax.Array) -> Heads:
+    first, second, *rest = heads
+    return [first * cos - second * sin, second * cos + first * sin, *rest]
+
+
+def _store(config: Config, ref: Ref, rows: jax.Array, heads: Heads) -> None:
+    for span, part in zip(config.spans, heads, strict=True):
+        store_rows(ref.at[:, span], rows, narrow(part, ref.dtype), config.backend)

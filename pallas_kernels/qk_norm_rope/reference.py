@@ -1,4 +1,4 @@
-"""From projected heads to queries and cached keys and values, in plain JAX."""
+"""The reference for fused QK norm and RoPE, in plain JAX."""
 
 from typing import NamedTuple
 
@@ -14,17 +14,24 @@ type Angles = tuple[jax.Array, jax.Array]
 
 
 class HeadNorms(NamedTuple):
+    """The `[dim]` gains of QK norm."""
+
     queries: jax.Array
     keys: jax.Array
 
 
 def rotate(heads: jax.Array, angles: Angles, *, adjacent: bool = False) -> jax.Array:
-    """Turn the leading dimensions of `[tokens, heads, dim]`, paired as two halves or as neighbours."""
+    """RoPE on the leading dimensions of `[tokens, heads, dim]`, paired as two halves (NeoX) or neighbours (GPT-J)."""
     cos, sin = (table[:, None] for table in angles)
-    turning, still = jnp.split(heads.astype(jnp.float32), [2 * cos.shape[-1]], axis=-1)
-    a, b = (turning[..., ::2], turning[..., 1::2]) if adjacent else jnp.split(turning, 2, axis=-1)
-    turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=-1 if adjacent else -2).reshape(turning.shape)
-    return jnp.concatenate([turned, still], axis=-1)
+    rotary, rest = jnp.split(heads.astype(jnp.float32), [2 * cos.shape[-1]], axis=-1)
+    if adjacent:
+        first = rotary[..., ::2]
+        second = rotary[..., 1::2]
+    else:
+        first, second = jnp.split(rotary, 2, axis=-1)
+    pairs = [first * cos - second * sin, second * cos + first * sin]
+    rotated = jnp.stack(pairs, axis=-1 if adjacent else -2).reshape(rotary.shape)
+    return jnp.concatenate([rotated, rest], axis=-1)
 
 
 def rotate_and_store(
@@ -38,9 +45,13 @@ def rotate_and_store(
     eps: float,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     kv_heads, dim = key_cache.shape[2:]
-    *turning, values = jnp.split(heads, [heads.shape[1] - 2 * kv_heads, heads.shape[1] - kv_heads], axis=1)
+    query_heads = heads.shape[1] - 2 * kv_heads
+    queries, keys, values = jnp.split(heads, [query_heads, query_heads + kv_heads], axis=1)
     if gains:
-        turning = [normalize(Norm(dim, eps, centered=False), *pair) for pair in zip(turning, gains, strict=True)]
-    queries, keys = (rotate(each, angles).astype(heads.dtype) for each in turning)
+        norm = Norm(dim, eps, centered=False)
+        queries = normalize(norm, queries, gains.queries)
+        keys = normalize(norm, keys, gains.keys)
+    queries = rotate(queries, angles).astype(heads.dtype)
+    keys = rotate(keys, angles).astype(heads.dtype)
     key_cache, value_cache = write_slots(keys, values, key_cache, value_cache, slots, backend=Backend.XLA)
     return queries, key_cache, value_cache
