@@ -24,7 +24,8 @@ def timers(case: Attention | Experts) -> tuple[Timer, Timer]:
 
 
 def report(case: Attention | Experts, our_timer: Timer, their_timer: Timer) -> None:
-    mine, theirs = our_timer(), their_timer()
+    mine = our_timer()
+    theirs = their_timer()
     print(f"| {case} | {mine * 1e6:,.1f} | {theirs * 1e6:,.1f} | {theirs / mine:.2f}x |", flush=True)
 
 

@@ -1,6 +1,7 @@
 """specjit's kernels on the benchmark's cases. Each call feeds the next, so that XLA can drop or merge none."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,29 +21,37 @@ def attention(case: Attention) -> Timer:
 
     def chain(queries: jax.Array, caches: list[jax.Array], *rest: jax.Array) -> jax.Array:
         for index in range(case.calls):
-            queries = paged_attention(queries, *caches[index % case.copies :: case.copies], *rest, **how)
+            keys, values = caches[index % case.copies :: case.copies]
+            queries = paged_attention(queries, keys, values, *rest, **how)
         return queries
 
     rows = np.array([(row * case.queries, case.queries, case.context, row) for row in range(case.rows)], np.int32)
     caches = [_normal(case.pages, PAGE, KV_HEADS, DIM) for _ in range(2 * case.copies)]
-    queries, sinks = _normal(case.rows * case.queries, HEADS, DIM), _normal(HEADS).astype(jnp.float32)
+    queries = _normal(case.rows * case.queries, HEADS, DIM)
+    sinks = _normal(HEADS).astype(jnp.float32)
     return _timer(chain, case.calls, queries, caches, case.tables(), rows, sinks)
 
 
 def experts(case: Experts) -> Timer:
-    padded, activation = -(-case.tokens // 8) * 8, Activation("silu", True, alpha=1.702, clamp=7.0, up_offset=1.0)
+    padded = math.ceil(case.tokens / 8) * 8
+    activation = Activation("silu", gated=True, alpha=1.702, clamp=7.0, up_offset=1.0)
     router = Router(TOP_K)
     routing = Backend.XLA if route_unsupported_reason(router, padded, EXPERTS) else Backend.HOPPER
 
     def chain(inputs: jax.Array, layers: list[tuple[Matrices, Matrices]], logits: list, live: jax.Array) -> jax.Array:
-        for index, own in enumerate(logits):
+        for index, layer_logits in enumerate(logits):
             routes = route(
-                own, None, live, router=router, used=case.tokens, backend=routing, matmul_backend=Backend.HOPPER
+                layer_logits,
+                None,
+                live,
+                router=router,
+                used=case.tokens,
+                backend=routing,
+                matmul_backend=Backend.HOPPER,
             )
-            terms = routed_experts(
-                inputs, routes, *layers[index % case.copies], activation=activation, backend=Backend.HOPPER
-            )
-            inputs = terms.total().astype(inputs.dtype)
+            up, down = layers[index % case.copies]
+            partials = routed_experts(inputs, routes, up, down, activation=activation, backend=Backend.HOPPER)
+            inputs = partials.total().astype(inputs.dtype)
         return inputs
 
     logits = list(np.pad(case.logits(), ((0, 0), (0, padded - case.tokens), (0, 0))))
@@ -57,9 +66,9 @@ def _expert_layers(count: int) -> list[tuple[Matrices, Matrices]]:
     square = jax.jit(mxfp4.pack)(codes, random.integers(119, 122, (HIDDEN, HIDDEN // 32), np.uint8))
 
     def matrices(squares: int) -> Matrices:
-        return Matrices(
-            jnp.tile(square, (EXPERTS, squares, 1, 1)), _normal(EXPERTS, squares * HIDDEN).astype(jnp.float32)
-        )
+        weight = jnp.tile(square, (EXPERTS, squares, 1, 1))
+        bias = _normal(EXPERTS, squares * HIDDEN).astype(jnp.float32)
+        return Matrices(weight, bias)
 
     return [(matrices(2), matrices(1)) for _ in range(count)]
 
@@ -75,8 +84,15 @@ def _repeat(values: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 
 def _timer(chain: Callable[..., jax.Array], calls: int, first: jax.Array, *rest: Any) -> Timer:
-    rest, state = jax.device_put(rest), [first]
+    rest = jax.device_put(rest)
     compiled = jax.jit(chain, donate_argnums=0).lower(first, *rest).compile()
-    return lambda: (
-        best_of(lambda: state.append(compiled(state.pop(), *rest)), lambda: state[0].block_until_ready()) / calls
-    )
+    state = first
+
+    def launch() -> None:
+        nonlocal state
+        state = compiled(state, *rest)
+
+    def wait() -> None:
+        state.block_until_ready()
+
+    return lambda: best_of(launch, wait) / calls

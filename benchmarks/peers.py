@@ -56,7 +56,8 @@ def experts(case: Experts) -> Timer:
 
     opt_flags.update_opt_flags_constraints({"split_k": 1})  # As vLLM sets it on Hopper.
     with torch.device("cuda"):
-        inputs, logits = torch.randn(case.tokens, HIDDEN).bfloat16(), torch.tensor(case.logits()).bfloat16()
+        inputs = torch.randn(case.tokens, HIDDEN).bfloat16()
+        logits = torch.tensor(case.logits()).bfloat16()
     clamped = ogs.FusedActivation(ogs.FnSpecs("swiglu", swiglu.swiglu_fn, ("alpha", "limit")), (1.702, 7.0), 2)
 
     def call(index: int) -> None:

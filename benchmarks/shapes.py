@@ -6,8 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-HIDDEN, EXPERTS, TOP_K = 2880, 32, 4
-HEADS, KV_HEADS, DIM, PAGE = 64, 8, 64, 16
+HIDDEN = 2880
+EXPERTS = 32
+TOP_K = 4
+HEADS = 64
+KV_HEADS = 8
+DIM = 64
+PAGE = 16
 
 type Timer = Callable[[], float]
 

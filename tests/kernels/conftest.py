@@ -6,7 +6,7 @@ from tests.kernels.backends import HOPPER
 
 @pytest.fixture(params=[Backend.XLA, Backend.INTERPRETER, HOPPER])
 def backend(request, capfd, monkeypatch):
-    """Every case runs on the twin, in the interpreter, and on hardware. The interpreter prints the races it finds."""
+    """Every case runs on the JAX reference, in the interpreter (which prints the races it finds), and on hardware."""
     if request.param is Backend.INTERPRETER:  # It runs blocks one by one, and has no chip to fill with splits.
         monkeypatch.setattr("pallas_kernels.attention.tiling._MOST_SPLITS", 1)
     yield request.param

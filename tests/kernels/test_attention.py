@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.attention import Scores, paged_attention, unsupported_reason
-from pallas_kernels.attention.hopper import Tiling
+from pallas_kernels.attention.tiling import Tiling
 from pallas_kernels.hopper import Backend
 from tests.kernels.backends import slow_in_the_interpreter
 
@@ -44,15 +44,15 @@ CASES = {
     "decode fp8": Case([(1, 150)], kv_dtype="float8_e4m3fn", window=140),
     "decode fp8 values": Case([(1, 150)], value_dtype="float8_e4m3fn", window=140),
     "mixed": Case([(1, 70), (30, 30), (0, 0), (27, 200)], sinks=True),
-    "chunk past its window": Case([(60, 190)], window=21, sinks=True),
-    "chunk 32, ungrouped": Case([(70, 75)], group=1, kv_heads=2, key_dim=32, value_dim=32, dtype="float16"),
-    "chunk 96, group 3": Case([(50, 61)], group=3, key_dim=96, value_dim=96, soft_cap=2.0, page=24),
-    "chunk 192 and 128, group 7": Case([(20, 90)], group=7, key_dim=192, value_dim=128, window=50),
-    "chunk 256, group 24": Case([(5, 80)], group=24, key_dim=256, value_dim=256, page=64),
-    "chunk split": Case([(1, 70), (11, 200)], sinks=True, tiling=Tiling(2, 64, 2, splits=2)),
-    "chunk 80": Case([(9, 9)], key_dim=80, value_dim=80),
-    "chunk fp8": Case([(20, 140)], kv_dtype="float8_e4m3fn", sinks=True),
-    "chunk fp8 values": Case([(20, 140)], value_dtype="float8_e4m3fn"),
+    "prefill past its window": Case([(60, 190)], window=21, sinks=True),
+    "prefill 32, without GQA": Case([(70, 75)], group=1, kv_heads=2, key_dim=32, value_dim=32, dtype="float16"),
+    "prefill 96, group 3": Case([(50, 61)], group=3, key_dim=96, value_dim=96, soft_cap=2.0, page=24),
+    "prefill 192 and 128, group 7": Case([(20, 90)], group=7, key_dim=192, value_dim=128, window=50),
+    "prefill 256, group 24": Case([(5, 80)], group=24, key_dim=256, value_dim=256, page=64),
+    "prefill split": Case([(1, 70), (11, 200)], sinks=True, tiling=Tiling(2, 64, 2, splits=2)),
+    "prefill 80": Case([(9, 9)], key_dim=80, value_dim=80),
+    "prefill fp8": Case([(20, 140)], kv_dtype="float8_e4m3fn", sinks=True),
+    "prefill fp8 values": Case([(20, 140)], value_dtype="float8_e4m3fn"),
 }
 
 CHUNKED_ATTENTION = {
@@ -78,20 +78,24 @@ def dense_attention(q, k, v, sinks, case):
         chunks = np.arange(len(k)) // case.chunk
         visible &= chunks[-len(q) :, None] == chunks
     weights = np.exp(logits) * visible
-    total = weights.sum(-1, keepdims=True) + (0 if sinks is None else np.exp(sinks)[:, None, None])
-    return np.einsum("hqk,khd->qhd", weights / total, v)
+    denominator = weights.sum(-1, keepdims=True) + (0 if sinks is None else np.exp(sinks)[:, None, None])
+    return np.einsum("hqk,khd->qhd", weights / denominator, v)
 
 
 def paged_problem(case):
     """Pages in random order. Whatever no query can see is NaN, and table entries that none follows point to NaN."""
     random = np.random.default_rng(0)
-    kv_dtype, heads = jnp.dtype(case.kv_dtype or case.dtype), case.group * case.kv_heads
+    heads = case.group * case.kv_heads
+    kv_dtype = jnp.dtype(case.kv_dtype or case.dtype)
     dtypes = kv_dtype, jnp.dtype(case.value_dtype or kv_dtype)
     width = max(length for _, length in case.rows) // case.page + 2
     free = list(1 + random.permutation(width * len(case.rows)))
     caches = [np.full((len(free) + 1, case.page, case.kv_heads, d), np.nan) for d in (case.key_dim, case.value_dim)]
     sinks = random.normal(2, 1, heads).astype(np.float32) if case.sinks else None
-    tables, rows, queries, expected = np.zeros((len(case.rows), width), np.int32), [], [], []
+    tables = np.zeros((len(case.rows), width), np.int32)
+    rows = []
+    queries = []
+    expected = []
     for table, (count, length) in enumerate(case.rows):
         rows.append((sum(map(len, queries)), count, length, table))
         if not count:
@@ -105,7 +109,8 @@ def paged_problem(case):
         if case.chunk:
             oldest = max(oldest, (length - count) // case.chunk * case.chunk)
         for entry in range(oldest // case.page, -(-length // case.page)):
-            tables[table, entry] = page = free.pop()
+            page = free.pop()
+            tables[table, entry] = page
             for cache, fresh in zip(caches, (k, v), strict=True):
                 part = fresh[entry * case.page :][: case.page]
                 cache[page, : len(part)] = part
@@ -162,7 +167,8 @@ def test_blocks_that_take_many_items(case):
 
 @pytest.mark.parametrize("splits", [1, 4])
 def test_a_sink_counts_once(splits, backend):
-    cache, rows = jnp.ones((1, 16, 1, 64), jnp.bfloat16), np.array([[0, 1, 9, 0]], np.int32)
+    cache = jnp.ones((1, 16, 1, 64), jnp.bfloat16)
+    rows = np.array([[0, 1, 9, 0]], np.int32)
     operands = jnp.zeros((1, 8, 64), jnp.bfloat16), cache, cache, np.zeros((1, 1), np.int32), rows, jnp.zeros(8)
     result = run(Case([(1, 9)], window=1, tiling=Tiling(1, 64, 2, splits=splits)), operands, backend)
     np.testing.assert_array_equal(np.asarray(result, float), 0.5)
@@ -172,7 +178,7 @@ def test_a_sink_counts_once(splits, backend):
     ("change", "word"),
     [({"dtype": "float32"}, "float32"), ({"dims": (72, 72)}, "72"), ({"group": 71}, "71"), ({"page": 4}, "page_size")],
 )
-def test_an_obstacle_is_named(change, word):
+def test_the_unsupported_reason_names_the_cause(change, word):
     fine = {"dtype": "bfloat16", "kv_dtypes": ("bfloat16", "bfloat16"), "group": 8, "dims": (64, 64), "page": 16}
     assert unsupported_reason(**fine) is None
     assert word in unsupported_reason(**fine | change)

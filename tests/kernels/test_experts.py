@@ -22,8 +22,9 @@ def decode(codes, scales):
 
 def random_matrices(random, experts, outputs, inputs, storage, *, gated=False):
     """Returns the stack as the kernel takes it, and its (weight, bias) parts in float64."""
-    parts, dense = [], []
-    for _ in range(1 + gated):
+    parts = []
+    dense = []
+    for _ in range(2 if gated else 1):
         bias = random.normal(size=(experts, outputs)).astype(np.float32)
         if storage == "mxfp4":
             codes = random.integers(0, 256, (experts, outputs, inputs // 2), np.uint8)
@@ -76,7 +77,8 @@ def check_experts(
         expected[tokens] += routing_weights * (inner @ down_weight[expert].T + down_bias[expert])
 
     activation = CLAMPED if gated else Activation("relu2", gated=False)
-    logits, router = np.full((len(choices), experts), -20, np.float32), Router(choices.shape[1], True, False)
+    router = Router(choices.shape[1], sigmoid=True, renormalize=False)
+    logits = np.full((len(choices), experts), -20, np.float32)
     np.put_along_axis(logits, choices, np.log(weights / (1 - weights)), axis=1)
 
     def run(backend):
@@ -86,8 +88,8 @@ def check_experts(
         )
         return partials.total()
 
-    result, twin = run(backend), run(Backend.XLA)
-    for reference in (expected, np.asarray(twin)):
+    result = run(backend)
+    for reference in (expected, np.asarray(run(Backend.XLA))):
         error = np.linalg.norm(np.asarray(result) - reference, axis=1)
         assert (error <= 0.008 * np.linalg.norm(reference, axis=1)).all()
 
@@ -98,7 +100,7 @@ def spread(tokens, experts=4, top_k=2):
 
 @pytest.mark.parametrize("storage", ["mxfp4", "bfloat16"])
 @pytest.mark.parametrize(("tokens", "experts"), [(1, 4), (8, 8), (70, 4)])
-def test_agrees_with_a_loop_over_experts_and_with_its_twin(storage, tokens, experts, backend):
+def test_agrees_with_a_loop_over_experts_and_with_the_jax_reference(storage, tokens, experts, backend):
     check_experts(backend, storage, spread(tokens, experts), hidden=192, experts=experts)
 
 
@@ -139,7 +141,8 @@ def test_every_code_decodes_exactly_under_every_accepted_scale(backend):
     scales = np.resize(np.array(mxfp4.EXACT_SCALES, np.uint8), (128, 2))
     codes = np.random.default_rng(3).integers(0, 256, (128, 32), np.uint8)
     tiles = Tiles(np.zeros(1, np.int32), np.full(1, 64, np.int32), np.ones(1, np.int32))
-    identity, rows = jnp.eye(64, dtype=jnp.bfloat16)[None], np.arange(64, dtype=np.int32)[None]
+    identity = jnp.eye(64, dtype=jnp.bfloat16)[None]
+    rows = np.arange(64, dtype=np.int32)[None]
     result = grouped_matmul(identity, Matrices(mxfp4.pack(codes, scales)[None]), tiles, rows, rows=64, backend=backend)
     np.testing.assert_array_equal(np.asarray(result[0], float).T, decode(codes, scales))
 
@@ -150,6 +153,7 @@ def test_the_low_nibble_comes_first():
 
 
 def test_clamped_swiglu_values():
-    gate, up = jnp.array([10.0, 10.0, -10.0]), jnp.array([10.0, -10.0, 0.0])
+    gate = jnp.array([10.0, 10.0, -10.0])
+    up = jnp.array([10.0, -10.0, 0.0])
     np.testing.assert_allclose(CLAMPED(gate, up), [55.99963, -41.99972, -4.058e-7], rtol=1e-4)
     np.testing.assert_allclose(Activation("silu", gated=True)(gate, up)[0], 99.99546, rtol=1e-6)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels import kv_cache_update, reshape_and_cache, store_decode
+from pallas_kernels.attention import Scores, paged_attention
 from pallas_kernels.hopper import Backend
 from pallas_kernels.kv_write import write_slots
 
@@ -44,16 +45,16 @@ def test_fp8_pages_saturate(backend):
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", [Backend.XLA, Backend.HOPPER])
 def test_the_top_page_of_a_huge_array_is_like_any_other(backend):
-    from pallas_kernels.attention import Scores, paged_attention
-
-    pages, fresh = 2**18 + 8, jnp.full((1, 8, 64), 3, jnp.bfloat16)
+    pages = 2**18 + 8
+    fresh = jnp.full((1, 8, 64), 3, jnp.bfloat16)
     write = jax.jit(write_slots, static_argnames="backend", donate_argnums=(2, 3))
     empty = [jnp.zeros((pages, 16, 8, 64), jnp.bfloat16) for _ in range(2)]
     caches = write(fresh, fresh, *empty, np.array([(pages - 1) * 16], np.int32), backend=backend)
     assert int(jax.jit(jnp.count_nonzero)(caches[1])) == 512
-    tables, rows = np.array([[pages - 1]], np.int32), np.array([[0, 1, 1, 0]], np.int32)
-    mixed = paged_attention(fresh, *caches, tables, rows, scores=Scores(1.0), decode=True, backend=backend)
-    assert (mixed == 3).all()
+    tables = np.array([[pages - 1]], np.int32)
+    rows = np.array([[0, 1, 1, 0]], np.int32)
+    attended = paged_attention(fresh, *caches, tables, rows, scores=Scores(1.0), decode=True, backend=backend)
+    assert (attended == 3).all()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -61,6 +62,14 @@ def test_reshape_and_cache(dtype):
     inputs = arrays((5, 2), (3, 4, 2), dtype)
     results = reshape_and_cache(*inputs, np.array([5, -1, 12, 11, 2**32 + 1]))
     assert_written(results, inputs, [((1, 1), 0), ((2, 3), 3)])
+
+
+def test_on_hopper_an_unsupported_head_size_goes_through_xla_with_a_warning(monkeypatch):
+    monkeypatch.setattr("pallas_kernels.kv_write.public.is_hopper", lambda device: True)
+    inputs = arrays((1, 2), (3, 4, 2), dims=(12, 8))
+    with pytest.warns(UserWarning, match="multiples of 8"):
+        results = reshape_and_cache(*inputs, np.array([5]))
+    assert_written(results, inputs, [((1, 1), 0)])
 
 
 def test_store_decode():
@@ -72,7 +81,8 @@ def test_store_decode():
 
 @pytest.mark.parametrize(("position", "kept"), [(2, [0, 1, 2]), (4, [0, 1]), (-2, [2]), (6, [])])
 def test_a_traced_position_never_shifts_the_write(position, kept):
-    inputs = key, value, key_cache, value_cache = arrays((2, 3, 3), (2, 3, 6))
+    inputs = arrays((2, 3, 3), (2, 3, 6))
+    key, value, key_cache, value_cache = inputs
     results = jax.jit(kv_cache_update)(key_cache, value_cache, key, value, position)
     assert_written(results, inputs, [(np.s_[:, :, position + n], np.s_[:, :, n]) for n in kept])
 

@@ -23,9 +23,10 @@ FUNCTIONS = {
 def test_projection(tokens, function, split, backend):
     random = np.random.default_rng(0)
     inputs, weight = (random.normal(0, 0.3, (rows, 512)).astype(jnp.bfloat16) for rows in (tokens, 128))
-    bias, activation = random.normal(size=128).astype(np.float32), function and Activation(function, gated=False)
-    terms = linear(
+    bias = random.normal(size=128).astype(np.float32)
+    activation = Activation(function, gated=False) if function else None
+    partials = linear(
         inputs, weight, bias, activation=activation, dtype=jnp.dtype("float32"), split=split, backend=backend
     )
     expected = FUNCTIONS[function](inputs.astype(float) @ weight.astype(float).T + bias)
-    assert distance(np.asarray(terms.total()), expected) < 1e-5
+    assert distance(np.asarray(partials.total()), expected) < 1e-5

@@ -12,15 +12,17 @@ def routed(router, logits, backend, *, bias=None, live=None, used=None, own=None
     tokens = len(logits)
     live = np.ones(tokens, bool) if live is None else live
     routes = route_for(backend, logits.astype(np.float32), bias, live, own, router=router, used=used or tokens)
-    weights, shares, groups = np.zeros(logits.shape), np.asarray(routes.weights), np.asarray(routes.tiles.groups)
+    weights = np.zeros(logits.shape)
+    routing_weights = np.asarray(routes.weights)
+    groups = np.asarray(routes.tiles.groups)
     tiles = None if routes.tiles.used is None else routes.tiles.used[0]
     for tile, targets in enumerate(np.asarray(routes.targets)[:tiles]):
         for row in np.flatnonzero(targets >= 0):
             choice, token = divmod(targets[row], tokens)
             assert token == (row if routes.sources is None else routes.sources[tile, row])
-            weights[token, groups[tile]] += shares[choice, token]
+            weights[token, groups[tile]] += routing_weights[choice, token]
     assert routes.touched[0] == weights.any(0).sum()
-    assert not shares[:, :tokens][:, ~live].any()
+    assert not routing_weights[:, :tokens][:, ~live].any()
     return weights
 
 
@@ -47,9 +49,12 @@ def test_a_lone_token_that_is_padding_meets_no_expert(backend):
 
 @pytest.mark.parametrize(("tokens", "experts"), [(8, 32), (32, 128), (300, 32)])
 def test_each_live_token_meets_its_best_experts(tokens, experts, backend):
-    logits, live = np.random.default_rng(0).normal(size=(tokens, experts)), np.arange(tokens) % 5 != 3
-    expected = np.exp(logits) * (logits >= np.sort(logits)[:, [-4]])
-    expected *= live[:, None] / expected.sum(1, keepdims=True)
+    logits = np.random.default_rng(0).normal(size=(tokens, experts))
+    live = np.arange(tokens) % 5 != 3
+    in_top_4 = logits >= np.sort(logits)[:, [-4]]
+    expected = np.where(in_top_4, np.exp(logits), 0)
+    expected /= expected.sum(1, keepdims=True)
+    expected[~live] = 0
     logits[~live] = np.nan  # Padding can hold anything.
     np.testing.assert_allclose(routed(Router(4), logits, backend, live=live), expected, rtol=1e-4)
 
