@@ -14,6 +14,7 @@ from compiler.lower.options import Requested, resolve_options
 from compiler.lower.program import Program
 from compiler.quoting import visible
 from compiler.spec import Spec
+from compiler.spec.tree import Functions
 from compiler.tools.explain import Explanation
 from compiler.tools.profile.capture import Profile
 from compiler.weights.binding import fit
@@ -40,23 +41,29 @@ def explain(
     revision: str | None = None,
     batch: int = 1,
     length: int | None = None,
+    functions: Functions | None = None,
     **options: Unpack[Requested],
 ) -> Explanation:
     """What a spec becomes on an "h100" or "h200", for `batch` sequences of `length` tokens. It needs no GPU.
 
     Only a family file needs `weights`, for their `config.json`.
     """
-    return Explanation(resolve(spec, weights, revision)[0], device, batch, length, **options)
+    return Explanation(resolve(spec, weights, revision, functions)[0], device, batch, length, **options)
 
 
 def lower(
-    spec: Name, *, weights: Name = "random", revision: str | None = None, **options: Unpack[Requested]
+    spec: Name,
+    *,
+    weights: Name = "random",
+    revision: str | None = None,
+    functions: Functions | None = None,
+    **options: Unpack[Requested],
 ) -> Program:
     """The program for a spec. It needs no weights, and none of the devices that `kernels` and `mesh` ask for.
 
     Only a family file needs `weights`, for their `config.json`.
     """
-    resolved, _ = resolve(spec, weights, revision)
+    resolved, _ = resolve(spec, weights, revision, functions)
     settled = resolve_options(resolved, default_device(), **options)
     return Program(resolved, settled, Devices.find(settled.mesh), formats={})
 
@@ -67,6 +74,7 @@ def compile(
     *,
     revision: str | None = None,
     tokenizer: Name = None,
+    functions: Functions | None = None,
     **options: Unpack[Requested],
 ) -> Model:
     """A model that is ready to generate.
@@ -74,9 +82,10 @@ def compile(
     `spec` is a bundled spec's name, a spec or family file, a checkpoint folder or a Hugging Face id; without it, the
     spec is derived from the `config.json` of `weights`. `weights` is a folder, a Hugging Face id or "random".
     `revision` is a branch, tag or commit on the hub. `tokenizer` is a folder, an id or a `tokenizer.json` whose
-    tokenizer and chat template take the place of the checkpoint's.
+    tokenizer and chat template take the place of the checkpoint's. `functions` are JAX functions that the spec's
+    equations call by name.
     """
-    resolved, files = resolve(spec, weights, revision)
+    resolved, files = resolve(spec, weights, revision, functions)
     if files is None and weights != "random":
         raise CheckpointError(
             f'{visible(resolved.name)} needs weights: a checkpoint folder, a Hugging Face id or "random"'

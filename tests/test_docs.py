@@ -44,7 +44,7 @@ def run(command):
 def test_the_reference_names_every_op_field_and_bundled_file():
     kinds = {*KINDS, *get_args(ops.Activation.model_fields["kind"].annotation)}
     families_shown = bundled("families").keys() - {"deepseek", "gpt_oss_original"}
-    assert {*SPEC_KEYS, *fields_in(ops), *kinds, *bundled("models"), *families_shown} - quoted("specs.md") == {"op"}
+    assert {*SPEC_KEYS, *fields_in(ops), *kinds, *bundled("models"), *families_shown} - quoted("specs.md") == set()
     assert {*fields_in(scheme), *bundled("checkpoints")} - quoted("checkpoints.md") == set()
 
 

@@ -25,7 +25,6 @@ from compiler.engine.scheduler import Scheduler, Step
 from compiler.engine.sequence import Sequence
 from compiler.frontend.reply import Reply
 from compiler.frontend.request import Piece
-from compiler.graph.ir import Route
 from compiler.lifecycle import begin_exit, is_forked, refuse_fork, using_jax
 from compiler.lower.program import Program, Weights
 
@@ -66,7 +65,7 @@ class Engine:
         self.counters: Counter[str] = Counter()
         self.executor = Executor(program, weights, self.counters)
         self.scheduler = self._new_scheduler()
-        self._expert_layers = sum(isinstance(node.op, Route) for _, node in program.graph.nodes())
+        self._expert_layers = program.expert_layers
         self._calls: dict[Sequence, Call] = {}
         self._launched: tuple[Step, jax.Array | Scored] | None = None
         self._cancelled = False

@@ -9,6 +9,9 @@ from compiler.ir.mesh import AXES, Axis, Shard
 type Shape = tuple[int, ...]
 type Format = Literal["dense", "mxfp4"]
 
+MXFP4_BLOCK = 32
+"""How many values along `in` share a scale."""
+
 
 class Init(NamedTuple):
     """The distribution of a parameter's random values."""

@@ -1,21 +1,27 @@
 """Runs a graph on JAX values, which under `jit` is to emit its program."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from compiler.graph import ir
-from compiler.graph.ir import BLOCK_INPUT, Block, Graph
-from compiler.lower import rotary
-from compiler.lower.nodes import Pages, StepContext, run_node
+from compiler.ir.graph import Block, Graph, states, streams
+from compiler.ir.step import Step
+from compiler.ir.types import Routes, Tensor, Value
 from compiler.state.arrays import KV, map_pages
 from compiler.state.batch import Batch, locate, pad_tokens
+from compiler.state.kv_cache import KVCache
 from compiler.state.plan import CachePlan
 from pallas_kernels.hopper import Backend
 from pallas_kernels.partial_sums import PartialSums
+
+TOKEN_MULTIPLE = 8
+"""The kernels' narrowest tile. Padding a step once spares every layer from doing it."""
+
+jax.tree_util.register_dataclass(Step)
 
 
 class Outcome(NamedTuple):
@@ -37,52 +43,78 @@ def run_graph(
     *,
     plan: CachePlan,
     dtype: jnp.dtype,
+    backend: Backend,
     spec_context: int,
 ) -> Outcome:
-    used, nodes = batch.bucket.tokens, [node for _, node in graph.nodes()]
+    """`graph` is the kernel plan of the batch's bucket."""
     with jax.named_scope("batch"):
-        if any(node.backend is not Backend.XLA for node in nodes):
-            batch = pad_tokens(batch, 8)  # The narrowest tile. Padding once spares every layer from doing it.
+        if backend is not Backend.XLA:
+            batch = pad_tokens(batch, TOKEN_MULTIPLE)
         tables = map_pages(kv.tables, jnp.asarray(batch.mappings))
         addresses = locate(batch, tables, plan)
-        turning = (node.op.rotate if isinstance(node.op, ir.RotateAndStore) else node.op for node in nodes)
-        rotations = tuple(dict.fromkeys(op for op in turning if isinstance(op, ir.Rotate)))
-        angles = tuple(
-            rotary.angles(op, addresses.positions, context=plan.context, spec_context=spec_context) for op in rotations
-        )
-    tokens, decode = jnp.asarray(batch.tokens), batch.bucket.decode
-    step = StepContext(tokens, tables, addresses, angles, rotations, plan, dtype, decode, used)
-    x, pages, results, touched = tokens, dict(kv.pages), [], []
+    windows = {state.window for state in graph.states().values() if isinstance(state, KVCache)}
+    step = Step(
+        tokens=jnp.asarray(batch.tokens),
+        positions=addresses.positions,
+        live=addresses.live,
+        sampled=addresses.sampled,
+        block_tables=tables,
+        rows={window or 0: addresses.rows[plan.group_of(window)] for window in windows},
+        slots={window or 0: addresses.slots[plan.group_of(window)] for window in windows},
+        dtype=dtype,
+        backend=backend,
+        decode=batch.bucket.decode,
+        used=batch.bucket.tokens,
+        context=plan.context,
+        spec_context=spec_context,
+    )
+    pages = dict(kv.pages)
+    stream: list[Any] = []
+    hidden = []
+    touched = jnp.int32(0)
     for path, block in graph.blocks:
-        own_weights = [{role: weights[weight.within(path).name] for role, weight in node.weights} for node in block]
-        own_pages = {node.owner: pages[f"{path}.{node.owner}"] for node in block if isinstance(node.op, ir.Attend)}
+        if stream and batch.bucket.every_logit:
+            hidden.append(_total(stream)[: step.used])
+        own_weights = [{role: weights[weight.within(path).name] for role, weight in node.roles} for node in block]
+        state_paths = [f"{path}.{value.state.path}" for value in states(block.inputs)]
         with jax.named_scope(path):
-            x, own_pages, counts = _run_block(block, x, own_weights, own_pages, step)
-        pages |= {f"{path}.{owner}": arrays for owner, arrays in own_pages.items()}
-        results.append(x)
-        touched += counts
-    hidden = [_unbundled(result)[:used] for result in results[:-1]] if batch.bucket.every_logit else []
-    experts = functools.reduce(jnp.add, touched, jnp.int32(0)).astype(jnp.int32)
-    return Outcome(x, KV(pages, tables), hidden, lax.psum(experts, "expert") if graph.mesh.expert > 1 else experts)
+            inputs = [*stream, *(pages[each] for each in state_paths)]
+            stream, updated, counts = _run_block(block, inputs, own_weights, step)
+        pages.update(zip(state_paths, updated, strict=True))
+        touched = functools.reduce(jnp.add, counts, touched).astype(jnp.int32)
+    if graph.mesh.expert > 1:
+        touched = lax.psum(touched, "expert")
+    return Outcome(stream[0], KV(pages, tables), hidden, touched)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _run_block(
-    block: Block, x: Any, weights: list[dict[str, jax.Array]], pages: Pages, step: StepContext
-) -> tuple[Any, Pages, list[jax.Array]]:
-    values, pages = {BLOCK_INPUT: x}, dict(pages)
+    block: Block, inputs: list[Any], weights: list[dict[str, jax.Array]], step: Step
+) -> tuple[list[Any], list[Any], list[jax.Array]]:
+    """Its streams, its state, and how many experts each of its routers chose."""
+    values = {value.name: array for value, array in zip(block.inputs, inputs, strict=True)}
     for node, own in zip(block, weights, strict=True):
         with jax.named_scope(node.name):
-            value = run_node(node, [values[name] for name in node.inputs], own, pages, step)
-            if not isinstance(node.op, ir.Pick):
-                value = value.total() if isinstance(value, PartialSums) and not node.as_terms else value
-                value = value.astype(step.dtype_of(node)) if isinstance(value, jax.Array) else value
-        values[node.name] = value
-    return value, pages, [values[node.name].touched[0] for node in block if isinstance(node.op, ir.Route)]
-
-
-def _unbundled(result: Any) -> jax.Array:
-    parts = [result] if isinstance(result, jax.Array) else result
-    return functools.reduce(
-        jnp.add, (p.total() if isinstance(p, PartialSums) else p.astype(jnp.float32) for p in parts)
+            results = node.op.lower(node, [values[value.name] for value in node.inputs], own, step)
+            for value, result in zip(node.results, results, strict=True):
+                values[value.name] = _as_declared(result, value, step)
+    return (
+        [values[value.name] for value in streams(block.outputs)],
+        [values[value.name] for value in states(block.outputs)],
+        [values[node.result.name].touched[0] for node in block if isinstance(node.result.type, Routes)],
     )
+
+
+def _as_declared(result: Any, value: Value, step: Step) -> Any:
+    if not isinstance(value.type, Tensor) or value.type.partial:
+        return result
+    assert result.shape[1:] == value.shape, (
+        f"{value.name} is {result.shape[1:]}, against its shape rule's {value.shape}"
+    )
+    return result.astype(step.dtype_of(value.type.dtype))
+
+
+def _total(terms: Sequence[Any]) -> jax.Array:
+    """The residual stream, which a block may hand on as terms."""
+    arrays = (term.total() if isinstance(term, PartialSums) else term.astype(jnp.float32) for term in terms)
+    return functools.reduce(jnp.add, arrays)

@@ -11,9 +11,11 @@ from jax.typing import DTypeLike
 from compiler.devices import Devices
 from compiler.errors import CapabilityError
 from compiler.ir.mesh import AXES, MeshShape
+from compiler.ops.rope import Rotate
 from compiler.quoting import quote
+from compiler.spec.build import build_graph
 from compiler.spec.faults import suggest
-from compiler.spec.ops import Attention, LearnedPositions
+from compiler.spec.ops import LearnedPositions
 from compiler.spec.tree import Spec
 from compiler.state.sizing import Budget
 from compiler.token_ids import as_python_scalar, is_integer
@@ -116,10 +118,10 @@ def cache_budget(devices: Devices, kernels: Kernels, reserved: int) -> Budget:
 
 def _longest_context(spec: Spec) -> int:
     """Model cards add YaRN to a config and leave its context alone, so YaRN's own reach counts too."""
-    ops = [use.op for use in spec.uses()]
-    if any(isinstance(op, LearnedPositions) for op in ops):
+    ops = [node.op for _, node in build_graph(spec).nodes()]
+    if any(isinstance(use.op, LearnedPositions) for use in spec.uses()):
         return spec.context
-    scalings = [op.rope.yarn for op in ops if isinstance(op, Attention) and op.rope and op.rope.yarn]
+    scalings = [op.rope.yarn for op in ops if isinstance(op, Rotate) and op.rope.yarn]
     return max([spec.context, *(int(yarn.factor * yarn.original_context) for yarn in scalings)])
 
 

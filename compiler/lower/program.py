@@ -7,18 +7,21 @@ import jax
 import jax.numpy as jnp
 
 from compiler.devices import EVERYWHERE, Devices, bytes_per_device
-from compiler.graph import ir
-from compiler.graph.build import build_graph
-from compiler.graph.passes import PASSES
+from compiler.ir.graph import Graph
 from compiler.ir.mesh import MeshShape
-from compiler.lower.choose import choose_kernels
-from compiler.lower.emit import Outcome, run_graph
+from compiler.ir.op import Problem
+from compiler.ir.types import Routes, Tensor
+from compiler.ir.weights import Format
+from compiler.lower.emit import TOKEN_MULTIPLE, Outcome, run_graph
 from compiler.lower.options import Options, cache_budget
-from compiler.spec.ops import Format
+from compiler.passes import optimize
+from compiler.passes.kernels import check_hot_spots, plan_kernels
 from compiler.spec.tree import Spec
-from compiler.state.arrays import KV, KV_SPECS, abstract_kv
+from compiler.state.arrays import KV, abstract_kv, kv_specs
 from compiler.state.batch import Batch
+from compiler.state.kv_cache import KVCache
 from compiler.state.manual import ManualBatches
+from compiler.state.rows import Bucket
 from compiler.state.sizing import plan_cache
 from compiler.weights.recipes import abstract_weight, spec_of
 from pallas_kernels.hopper import Backend, is_hopper
@@ -38,17 +41,19 @@ class Program:
         backend: Backend | None = None,
     ) -> None:
         self.spec, self.options, self._devices, device = spec, options, devices, devices.first
-        graph = build_graph(spec, formats, options.mesh or MeshShape())
-        for rewrite in PASSES.values():
-            graph = rewrite(graph)
+        *_, (_, self._optimized) = optimize(spec, formats, options.mesh or MeshShape())
         wants_kernels = options.kernels == "pallas" or (options.kernels == "auto" and is_hopper(device))
-        self.graph = choose_kernels(graph, options, backend or (Backend.HOPPER if wants_kernels else Backend.XLA))
+        self._backend = backend or (Backend.HOPPER if wants_kernels else Backend.XLA)
+        self.graph = self._plan(Bucket(1, 1, decode=True))
+        check_hot_spots(self.graph, required=options.kernels == "pallas")
+        self.expert_layers = len(self._routes())
         self._weight_specs = {name: spec_of(weight) for name, weight in self.graph.weights().items()}
         parts = {name: abstract_weight(weight, options.dtype) for name, weight in self.graph.weights().items()}
         self.abstract_weights = {
             name: devices.shaped(part.shape, part.dtype, self._weight_specs[name]) for name, part in parts.items()
         }
-        caches = {path: node.op.cache for path, node in self.graph.nodes() if isinstance(node.op, ir.Attend)}
+        caches = {path: state for path, state in self.graph.states().items() if isinstance(state, KVCache)}
+        self._kv_specs = kv_specs(caches)
         fp8_as_bytes = device.platform == "cpu" and not wants_kernels  # See page_format.
         stored = [jnp.uint8 if fp8_as_bytes and dtype.itemsize == 1 else dtype for dtype in options.kv_dtypes]
         self.cache_plan = plan_cache(
@@ -81,19 +86,35 @@ class Program:
         outcome = self._run(weights, kv, batch)
         return outcome.logits, outcome.kv
 
+    def _plan(self, bucket: Bucket) -> Graph:
+        """The graph as that bucket runs it: each node that has a kernel says whether it got it."""
+        if self._backend is Backend.XLA:
+            return self._optimized
+        options = self.options
+        padded = bucket.tokens + -bucket.tokens % TOKEN_MULTIPLE
+        problem = Problem(options.dtype, options.kv_dtypes, options.page_size, padded)
+        return plan_kernels(self._optimized, problem, sampled=bucket.tokens if bucket.every_logit else bucket.rows)
+
     def _run(self, weights: Weights, kv: KV, batch: Batch) -> Outcome:
         run = partial(
-            run_graph, self.graph, plan=self.cache_plan, dtype=self.options.dtype, spec_context=self.spec.context
+            run_graph,
+            self._plan(batch.bucket),
+            plan=self.cache_plan,
+            dtype=self.options.dtype,
+            backend=self._backend,
+            spec_context=self.spec.context,
         )
-        inputs, outputs = (
-            (self._weight_specs, KV_SPECS, EVERYWHERE),
-            Outcome(EVERYWHERE, KV_SPECS, EVERYWHERE, EVERYWHERE),
-        )
+        inputs = self._weight_specs, self._kv_specs, EVERYWHERE
+        outputs = Outcome(EVERYWHERE, self._kv_specs, EVERYWHERE, EVERYWHERE)
         return self._devices.on_each(run, inputs, outputs)(weights, kv, batch)
+
+    def _routes(self) -> list[Routes]:
+        return [node.result.type for _, node in self.graph.nodes() if isinstance(node.result.type, Routes)]
 
     def _workspace_bytes(self) -> int:
         """A generous bound on what steps need beside weights and KV: activations, and a few copies of the logits."""
-        routes = max((node.width for _, node in self.graph.nodes() if isinstance(node.op, ir.Route)), default=0)
-        widest = max(node.width for path, node in self.graph.nodes() if not path.startswith("output."))
-        activations = self.options.step_tokens * (6 * widest + 3 * routes * self.spec.hidden)
+        top_k = max((routes.top_k for routes in self._routes()), default=0)
+        types = (value.type for _, block in self.graph.blocks[:-1] for node in block for value in node.results)
+        widest = max(each.size for each in types if isinstance(each, Tensor))
+        activations = self.options.step_tokens * (6 * widest + 3 * top_k * self.spec.hidden)
         return 4 * (activations + 6 * max(self.options.max_sequences, 128) * self.spec.vocab)

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from compiler.spec.faults import Faults
-from compiler.spec.ops import Attention, Embedding, LearnedPositions, LmHead, Scale, SoftCap
+from compiler.spec.ops import Attention, Defined, Embedding, LearnedPositions, LmHead, Norm, Scale, SoftCap
 from compiler.spec.outline import Mention, Outline, Steps, Wiring
-from compiler.spec.tree import Block, Residual, Spec, Sum, Use
+from compiler.spec.tree import Block, Functions, Residual, Spec, Sum, Use
 
 MAX_USES = 100_000
 
 
-def expand(outline: Outline, faults: Faults) -> Spec:
+def expand(outline: Outline, functions: Functions, faults: Faults) -> Spec:
     _check_placement(outline, faults)
     for steps in (outline.input, *outline.layer_types.values(), outline.output):
         _check_paths(steps, faults)
@@ -29,6 +29,8 @@ def expand(outline: Outline, faults: Faults) -> Spec:
         layers=tuple(_block(outline.layer_types[name], f"layers.{i}") for i, name in enumerate(outline.layers)),
         output=_block(outline.output, "output"),
         layouts=outline.layouts,
+        definitions=outline.definitions,
+        functions=functions,
     )
 
 
@@ -44,7 +46,7 @@ def mentions(steps: Steps) -> Iterator[Mention]:
 def _block(steps: Steps, prefix: str) -> Block:
     def expanded(step: Mention | Wiring) -> Use | Residual | Sum:
         if isinstance(step, Mention):
-            return Use(f"{prefix}.{step.name}", step.op)
+            return Use(f"{prefix}.{step.name}", step.op, step.place)
         branches = tuple(_block(branch, prefix) for branch in step.branches)
         return Residual(branches[0]) if step.kind == "residual" else Sum(branches)
 
@@ -54,8 +56,11 @@ def _block(steps: Steps, prefix: str) -> Block:
 def _check_paths(steps: Steps, faults: Faults) -> None:
     taken = set()
     for mention in mentions(steps):
-        if isinstance(mention.op, Scale | SoftCap):
-            continue
+        match mention.op:
+            case Scale() | SoftCap() | Norm(weight=False, bias=False):
+                continue
+            case Defined():
+                continue  # Whether it has parameters shows when its equations are read.
         if mention.name in taken:
             remedy = f"write `{{like: {mention.key}, as: another_name}}`" if mention.key else "add `as: another_name`"
             faults.add(mention.place, f"two ops here would keep their parameters under `{mention.name}`; {remedy}")

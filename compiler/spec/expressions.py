@@ -1,9 +1,10 @@
-"""The expressions of family files. Python parses them; this module alone gives them meaning."""
+"""The expressions of families, which equations extend. Python parses them; this module alone gives them meaning."""
 
 import ast
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -42,8 +43,21 @@ _COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
     ast.In: lambda item, collection: item in collection,
     ast.NotIn: lambda item, collection: item not in collection,
 }
-_FUNCTIONS: dict[str, Callable[..., Any]] = {"min": min, "max": max, "int": int, "sqrt": math.sqrt, "log": math.log}
-_CONSTANTS = {"null": None, "true": True, "false": False}
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "min": min,
+    "max": max,
+    "int": int,
+    "abs": abs,
+    "floor": math.floor,
+    "ceil": math.ceil,
+    "sqrt": math.sqrt,
+    "log": math.log,
+    "exp": math.exp,
+    "sin": math.sin,
+    "cos": math.cos,
+    "tanh": math.tanh,
+}
+CONSTANTS = {"null": None, "true": True, "false": False}
 
 
 class ExpressionError(Exception):
@@ -59,8 +73,14 @@ def evaluate(text: str, lookup: Callable[[str], Any], reads: set[KeyPath] | None
         raise ExpressionError(f"longer than the limit of {MAX_LENGTH:,} characters; name its parts under `let`")
     if not (text.isidentifier() or (text.startswith("(") and text.endswith(")"))):
         raise ExpressionError("write `$name` or `$(expression)`")
+    with as_expression_errors():
+        return Interpreter(lookup, set() if reads is None else reads).value(parse(text))
+
+
+@contextmanager
+def as_expression_errors() -> Iterator[None]:
     try:
-        return _Interpreter(lookup, set() if reads is None else reads).value(_parse(text))
+        yield
     except SyntaxError as error:
         raise ExpressionError(f"not a valid expression: {error.msg}") from None
     except (RecursionError, MemoryError):
@@ -70,7 +90,7 @@ def evaluate(text: str, lookup: Callable[[str], Any], reads: set[KeyPath] | None
 
 
 @lru_cache(maxsize=1024)
-def _parse(text: str) -> ast.expr:
+def parse(text: str) -> ast.expr:
     return ast.parse(text, mode="eval").body
 
 
@@ -96,7 +116,9 @@ def _only_look_alike(left: Any, right: Any) -> bool:
     return not both.isascii() and any(map(is_invisible, both)) and as_seen(left) == as_seen(right)
 
 
-class _Interpreter:
+class Interpreter:
+    """Of numbers, text, lists and mappings."""
+
     def __init__(self, lookup: Callable[[str], Any], reads: set[KeyPath]) -> None:
         self._lookup = lookup
         self._reads = reads
@@ -110,63 +132,63 @@ class _Interpreter:
             case ast.List(items) | ast.Tuple(items):
                 return [self.value(item) for item in items]
             case ast.IfExp(test, body, otherwise):
-                return self.value(body if self.value(test) else otherwise)
-            case ast.BoolOp(op, operands):
-                for operand in operands:
-                    if bool(result := self.value(operand)) == isinstance(op, ast.Or):
-                        break
-                return result
+                return self.value(body if self.truth(test, self.value(test)) else otherwise)
+            case ast.BoolOp(op, [*firsts, last]):
+                for operand in firsts:
+                    result = self.value(operand)
+                    if self.truth(operand, result) == isinstance(op, ast.Or):
+                        return result
+                return self.value(last)
             case ast.UnaryOp(ast.Not(), operand):
-                return not self.value(operand)
+                return not self.truth(operand, self.value(operand))
             case ast.UnaryOp(ast.USub(), operand):
-                return -self._number(operand)
+                return self.negative(operand, self.value(operand))
             case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
-                return _ARITHMETIC[type(op)](self._number(left), self._number(right))
+                return self.arithmetic(node, self.value(left), self.value(right))
             case ast.Compare(ast.Name(name), [ast.Is() | ast.IsNot() as op], [ast.Name("null")]):
                 value, reads = self._named(name)
                 # Asking whether a key is set makes no use of its value.
                 self._reads.update(path for path in reads if path[-1:] != (name,))
                 return _compare(op, value, None)
-            case ast.Compare(first, ops, rest):
-                values = [self.value(operand) for operand in (first, *rest)]
-                return all(_compare(op, *values[i : i + 2]) for i, op in enumerate(ops))
+            case ast.Compare(first, _, rest):
+                return self.comparison(node, [self.value(operand) for operand in (first, *rest)])
             case ast.Call(ast.Name("len"), [argument], []):
                 return len(self.value(argument))
-            case ast.Call(ast.Name(name), arguments, []) if name in _FUNCTIONS:
-                return _FUNCTIONS[name](*map(self._number, arguments))
+            case ast.Call(ast.Name("is_list"), [argument], []):
+                return isinstance(self.value(argument), list)
+            case ast.Call(ast.Name(name), arguments, []) if name in FUNCTIONS:
+                return FUNCTIONS[name](*(number(argument, self.value(argument)) for argument in arguments))
             case ast.Attribute(owner, key):
-                return self._optional_entry(owner, key)
+                return self.attribute(owner, self.value(owner), key)
             case ast.Subscript(owner, index):
-                return self._item(owner, index)
-        raise ExpressionError(
+                return self.item(owner, self.value(owner), self.value(index))
+        raise self.refusal(node)
+
+    def refusal(self, node: ast.expr) -> ExpressionError:
+        return ExpressionError(
             f"`{ast.unparse(node)}` is not allowed; use arithmetic, comparisons, conditionals, indexing "
-            f"and the functions len, {', '.join(_FUNCTIONS)}"
+            f"and the functions len, is_list, {', '.join(FUNCTIONS)}"
         )
 
-    def _named(self, name: str) -> Traced:
-        found = _CONSTANTS[name] if name in _CONSTANTS else self._lookup(name)
-        return found if isinstance(found, Traced) else Traced(found)
+    def truth(self, node: ast.expr, value: Any) -> bool:
+        return bool(value)
 
-    def _use(self, traced: Traced) -> Any:
-        self._reads.update(traced.reads)
-        return traced.value
+    def negative(self, node: ast.expr, value: Any) -> Any:
+        return -number(node, value)
 
-    def _number(self, node: ast.expr) -> float:
-        value = self.value(node)
-        if not isinstance(value, int | float) or _is_nan(value):
-            raise ExpressionError(f"`{ast.unparse(node)}` must be a number, not {show(value)}")
-        if abs(value) > _MAX_MAGNITUDE:
-            raise ExpressionError(f"`{ast.unparse(node)}` is too large; numbers stay within 2**63")
-        return value
+    def arithmetic(self, node: ast.BinOp, left: Any, right: Any) -> Any:
+        return _ARITHMETIC[type(node.op)](number(node.left, left), number(node.right, right))
 
-    def _optional_entry(self, owner: ast.expr, key: str) -> Any:
-        mapping = self.value(owner)
+    def comparison(self, node: ast.Compare, values: list[Any]) -> Any:
+        return all(_compare(op, *values[i : i + 2]) for i, op in enumerate(node.ops))
+
+    def attribute(self, owner: ast.expr, mapping: Any, key: str) -> Any:
+        """A missing key, or a null mapping, gives null."""
         if mapping is not None and not isinstance(mapping, dict):
             raise ExpressionError(f"`{ast.unparse(owner)}` must be a mapping, not {show(mapping)}")
         return self._use(entry_of(mapping, key)) if mapping and key in mapping else None
 
-    def _item(self, owner: ast.expr, index: ast.expr) -> Any:
-        collection, key = self.value(owner), self.value(index)
+    def item(self, owner: ast.expr, collection: Any, key: Any) -> Any:
         if not isinstance(collection, dict | list):
             raise ExpressionError(f"`{ast.unparse(owner)}` must be a list or a mapping, not {show(collection)}")
         try:
@@ -176,3 +198,20 @@ class _Interpreter:
                 shortened(", ".join(collection), 200) if isinstance(collection, dict) else f"{len(collection)} items"
             )
             raise ExpressionError(f"`{ast.unparse(owner)}` has no entry {show(key)}; it holds {holds}") from None
+
+    def _named(self, name: str) -> Traced:
+        found = CONSTANTS[name] if name in CONSTANTS else self._lookup(name)
+        return found if isinstance(found, Traced) else Traced(found)
+
+    def _use(self, traced: Traced) -> Any:
+        self._reads.update(traced.reads)
+        return traced.value
+
+
+def number(node: ast.expr, value: Any) -> float:
+    """The value of that node, which must be a number."""
+    if not isinstance(value, int | float) or _is_nan(value):
+        raise ExpressionError(f"`{ast.unparse(node)}` must be a number, not {show(value)}")
+    if abs(value) > _MAX_MAGNITUDE:
+        raise ExpressionError(f"`{ast.unparse(node)}` is too large; numbers stay within 2**63")
+    return value

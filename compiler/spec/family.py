@@ -5,15 +5,17 @@ from pathlib import Path
 
 from compiler.spec.bundled import bundled, follow
 from compiler.spec.config import Config
+from compiler.spec.definitions import kinds_in
 from compiler.spec.document import KeyPath, Node, read_document, without_nulls
-from compiler.spec.faults import Faults, file_error, show, suggest
-from compiler.spec.outline import MAX_LAYERS, SPEC_KEYS, read_layers, unknown_op
+from compiler.spec.faults import Faults, file_error, show
+from compiler.spec.layers import fill_layers
+from compiler.spec.outline import MAX_LAYERS, SPEC_KEYS
 from compiler.spec.scope import Scope
 from compiler.spec.tracing import Traced, all_reads
-from compiler.spec.typos import check_fields, check_names, op_names, words_in
+from compiler.spec.typos import check_fields, check_names, words_in
 
 _FAMILY_KEYS = ("match", "extends", "defaults", "let", "supports", "harmless", "refusal")
-_MERGED_DEPTH = {"defaults": 1, "let": 1, "supports": 1, "layer_types": 1, "ops": 2}
+_MERGED_DEPTH = {"defaults": 1, "let": 1, "supports": 1, "define": 1, "layer_types": 1, "ops": 2}
 # The keys of a config that are read outside any expression.
 _FIXED_KEYS = ("model_type", "text_config", "eos_token_id")
 
@@ -66,24 +68,18 @@ def fill_family(root: Node, config: Config, faults: Faults) -> FilledFamily:
     config.check_disguised_keys({*_FIXED_KEYS, *words, *tables["supports"]}, faults)
     scope = Scope(config, tables["defaults"], tables["let"], without_nulls(tables["supports"]), faults)
     ops, layer_types = tables["ops"], tables["layer_types"]
-    check_fields(ops, faults)
+    definitions = without_nulls(tables["define"])
+    check_fields(ops, definitions, faults)
     with faults.prerequisite():
         vouched = _check_supports(scope)
     with faults.prerequisite():  # The layers decide what else is computed.
-        layers = {"layers": _fill_layers(sections["layers"], scope)} if "layers" in sections else {}
+        layers = {"layers": _fill_types(sections["layers"], scope)} if "layers" in sections else {}
     earlier = len(faults)
     spec = {key: layers.get(key) or scope.fill(node) for key, node in sections.items() if key != "harmless"}
     harmless = _harmless(lineage, scope)
-    used = set(read_layers(spec["layers"], faults)) if "layers" in spec else set()
-    for name, place in used:
-        if name not in layer_types:
-            faults.add(place, f"`{name}` is not under `layer_types`; {suggest(name, layer_types)}")
-    names = {name for name, _ in used}
+    names = fill_layers(spec, root.place, ops, layer_types, scope)
     _caution_mixed_types(lineage, names, faults)
-    kept = {name: node for name, node in layer_types.items() if name in names}
-    spec["layer_types"] = scope.fill(Node(kept, root.place))
-    blocks = [spec[key] for key in ("input", "layer_types", "output") if key in spec]
-    spec["ops"] = Node(_fill_reachable(ops, blocks, scope), root.place)
+    spec["define"] = Node(_fill_definitions(definitions, spec, scope), root.place)
     incomplete = len(faults) > earlier
     if root.place.file.resolve() != bundled("families")["decoder"].resolve():  # It offers names to its heirs.
         introduced = {key: _introduced(table, inherited.get(key)) for key, table in tables.items()}
@@ -192,7 +188,7 @@ def _merge(old: Node | None, new: Node, depth: int) -> Node:
     return replace(new, value=old.value | merged)
 
 
-def _fill_layers(node: Node, scope: Scope) -> Node:
+def _fill_types(node: Node, scope: Scope) -> Node:
     """Computes `type` once for each value of `layer`."""
     if not isinstance(run := node.value, dict) or run.keys() != {"type", "count"}:
         return scope.fill(node)
@@ -209,14 +205,15 @@ def _fill_layers(node: Node, scope: Scope) -> Node:
     return replace(node, value=types, reads=filled.reads)
 
 
-def _fill_reachable(ops: dict[str, Node], blocks: list[Node], scope: Scope) -> dict[str, Node]:
+def _fill_definitions(definitions: dict[str, Node], spec: dict[str, Node], scope: Scope) -> dict[str, Node]:
+    """Those that the spec's ops lead to, with their fields' defaults computed."""
     filled: dict[str, Node] = {}
-    pending = [name for block in blocks for name in op_names(block)]
+    pending = [spec[key] for key in ("input", "ops", "layer_types", "output") if key in spec]
     while pending:
-        mention = pending.pop()
-        if (name := str(mention.value)) not in ops:
-            scope.faults.add(mention.place, unknown_op(name, ops))
-        elif name not in filled:
-            filled[name] = scope.fill(ops[name])
-            pending.extend(op_names(filled[name]))
-    return {name: filled[name] for name in ops if name in filled}
+        for name in (kinds_in(pending.pop()) & definitions.keys()) - filled.keys():
+            entries = definitions[name].entries(scope.faults)
+            if "fields" in entries:
+                entries["fields"] = scope.fill(entries["fields"])
+            filled[name] = replace(definitions[name], value=entries)
+            pending.append(filled[name])
+    return {name: filled[name] for name in definitions if name in filled}

@@ -11,6 +11,7 @@ from pathlib import Path
 from rich.cells import cell_len
 
 from compiler.errors import SpecError, warn
+from compiler.ir.types import Tensor, Value
 from compiler.quoting import quote, shortened, visible
 
 _MOST_FAULTS = 100
@@ -117,4 +118,8 @@ def show(value: object) -> str:
             return "a mapping"
         case list():
             return "a list"
+        case Value(type=Tensor(shape)):
+            return f"a value of shape {list(shape)}"
+        case Value():
+            return "the result of `route`"
     return quote(value)

@@ -30,7 +30,9 @@ def validate[M: BaseModel](model: type[M], node: Node, faults: Faults) -> M | No
         for detail in _most_specific(error.errors(), node):
             found, walked = descend(node, detail["loc"])
             place = found.start if detail["type"] == "missing" else found.place
-            faults.add(place, _explain(detail, walked))
+            is_expression = str(detail["input"]).startswith("$")
+            remedy = "; only a family, which has a `match`, takes an expression here" if is_expression else ""
+            faults.add(place, explain(detail, walked) + remedy)
         return None
 
 
@@ -68,11 +70,10 @@ def _most_specific(details: list[ErrorDetails], node: Node) -> list[ErrorDetails
     return [detail for target, detail in by_target.items() if target not in parents]
 
 
-def _explain(detail: ErrorDetails, walked: Location) -> str:
+def explain(detail: ErrorDetails, walked: Location) -> str:
+    """`walked` leads to the value at fault."""
     if detail["type"] == "missing":
         return f"`{detail['loc'][-1]}` is missing; add it here"
     key = next((f"`{step}`" for step in reversed(walked) if isinstance(step, str)), "this")
     expected = _EXPECTED.get(detail["type"]) or detail["msg"].removeprefix("Input should be ")
-    given = detail["input"]
-    remedy = "; only a family, which has a `match`, takes expressions" if str(given).startswith("$") else ""
-    return f"{key} must be {expected}, not {show(given)}{remedy}"
+    return f"{key} must be {expected}, not {show(detail['input'])}"

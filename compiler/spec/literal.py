@@ -8,8 +8,9 @@ import yaml
 
 from compiler.quoting import invisible_offsets
 from compiler.spec.bundled import YAML_SUFFIXES
+from compiler.spec.definitions import Definition
 from compiler.spec.document import REAL, Node
-from compiler.spec.ops import Mlp, Moe
+from compiler.spec.ops import Defined, Mlp, Moe
 from compiler.spec.outline import Mention, Outline, Steps
 
 _INLINE_WIDTH = 100
@@ -21,6 +22,7 @@ def write_literal(outline: Outline) -> str:
         ends["checkpoint"] = _scheme(checkpoint)
     paragraphs = [
         _block(outline.header.model_dump()),
+        ["define:", *_definitions(outline.definitions)] if outline.definitions else [],
         ["ops:", *_block(_ops(outline.ops), "  ")] if outline.ops else [],
         ["layer_types:", *_block({name: _steps(steps) for name, steps in outline.layer_types.items()}, "  ")],
         _block(ends),
@@ -28,9 +30,21 @@ def write_literal(outline: Outline) -> str:
     return "\n\n".join("\n".join(lines) for lines in paragraphs if lines) + "\n"
 
 
+def _definitions(definitions: dict[str, Definition]) -> list[str]:
+    lines = []
+    for name, definition in definitions.items():
+        lines.append(f"  {_inline(name)}:")
+        if definition.fields:
+            lines += _block({"fields": definition.fields}, "    ")
+        equations = {", ".join(equation.targets): equation.text for equation in definition.equations}
+        text = yaml.safe_dump({"equations": equations}, sort_keys=False, width=1 << 30, allow_unicode=True)
+        lines += [f"    {line}" for line in text.rstrip("\n").split("\n")]
+    return lines
+
+
 def _fields(mention: Mention) -> dict[str, Any]:
     op = mention.op
-    fields = op.model_dump(mode="json", exclude_defaults=True, exclude={"op"})
+    fields = op.fields if isinstance(op, Defined) else op.model_dump(mode="json", exclude_defaults=True, exclude={"op"})
     if isinstance(op, Mlp | Moe) and fields.get("activation", {}).keys() == {"kind"}:
         fields["activation"] = op.activation.kind
     return {"op": op.op} | ({} if mention.name == (mention.key or op.op) else {"as": mention.name}) | fields
@@ -100,6 +114,8 @@ def _inline(value: Any, in_list: bool = False) -> str:
             return pairs if in_list and value.keys() in ({"residual"}, {"sum"}) else f"{{{pairs}}}"
         case list():
             return f"[{', '.join(_inline(item, in_list=True) for item in value)}]"
+        case None:
+            return "null"
         case float():
             return repr(value).removesuffix(".0").replace("e-0", "e-")
         case str() if list(invisible_offsets(value)):

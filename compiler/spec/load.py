@@ -1,20 +1,23 @@
 """From a name or a file to a spec."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from compiler.errors import SpecError
 from compiler.quoting import quote, shortened, visible
+from compiler.spec.build import build_graph
 from compiler.spec.bundled import YAML_SUFFIXES, bundled
 from compiler.spec.config import Config, read_config
 from compiler.spec.document import Node, read_document
 from compiler.spec.expand import expand
 from compiler.spec.family import FilledFamily, fill_family, find_family, is_family
 from compiler.spec.faults import Faults, file_error, suggest
+from compiler.spec.layers import fill_spec
 from compiler.spec.literal import write_literal
 from compiler.spec.outline import Outline, read_outline
-from compiler.spec.tree import Spec
+from compiler.spec.tree import Functions, Spec
 from compiler.spec.unread import describe_unread, unread_keys
 
 type SpecSource = str | os.PathLike[str] | None
@@ -31,33 +34,45 @@ class _Draft:
         return describe_unread(unread_keys(*self.origin)) if self.origin else []
 
 
-def load_spec(source: SpecSource, config: Path | None = None) -> Spec:
+def load_spec(source: SpecSource, config: Path | None = None, functions: Functions | None = None) -> Spec:
     """Reads a bundled spec by name, a spec or family file, a checkpoint folder or a `config.json`.
 
     `config` fills a family file. Without a `source`, it fills the bundled family that matches it.
     """
-    spec, _ = _load(source, config)
+    spec, _ = _load(source, config, _checked(functions))
     return spec
 
 
 def load_with_notes(source: SpecSource, config: Path | None = None) -> tuple[Spec, list[str]]:
     """As `load_spec`, with lines that list the keys of the config that the spec does not use."""
-    spec, draft = _load(source, config)
+    spec, draft = _load(source, config, {})
     return spec, draft.notes()
 
 
 def literal_spec(source: SpecSource, config: Path | None = None) -> str:
     """YAML without expressions that loads to the same spec as `load_spec(source, config)`."""
-    _, draft = _load(source, config)
+    _, draft = _load(source, config, {})
     return "".join(f"# {line}\n" for line in draft.notes()) + write_literal(draft.outline)
 
 
-def _load(source: SpecSource, config: Path | None) -> tuple[Spec, _Draft]:
+def _load(source: SpecSource, config: Path | None, functions: Functions) -> tuple[Spec, _Draft]:
     faults = Faults()
     draft = _draft(source, config, faults)
-    spec = expand(draft.outline, faults)
+    spec = expand(draft.outline, functions, faults)
+    build_graph(spec, faults)  # Checks every shape.
     faults.warn_of_cautions()
     return spec, draft
+
+
+def _checked(functions: Functions | None) -> Functions:
+    if functions is None:
+        return {}
+    if not isinstance(functions, Mapping):
+        raise SpecError(f"functions must be a mapping from names to functions, not {quote(functions)}")
+    for name, function in functions.items():
+        if not (isinstance(name, str) and name.isidentifier() and callable(function)):
+            raise SpecError(f"functions must map names to functions, not {quote(name)} to {quote(function)}")
+    return dict(functions)
 
 
 def _draft(source: SpecSource, config: Path | None, faults: Faults) -> _Draft:
@@ -74,7 +89,7 @@ def _draft(source: SpecSource, config: Path | None, faults: Faults) -> _Draft:
         return _filled(None, path, faults)
     root = read_document(path, faults)
     if not is_family(root):
-        return _Draft(read_outline(root, path.stem, faults))
+        return _Draft(read_outline(fill_spec(root, faults), path.stem, faults))
     if config is None:
         raise file_error(path, "a family needs a config.json to fill it; pass weights that come with one")
     return _filled(root, config, faults)

@@ -1,52 +1,26 @@
-"""The spec language's vocabulary: every op and its fields. Docstrings become the JSON Schema's descriptions."""
+"""The built-in ops and their fields. Docstrings become the JSON Schema's descriptions."""
 
-from typing import Annotated, Literal
-
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
-from pydantic_core import PydanticCustomError
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
 
 from compiler.ir.weights import Format
+from compiler.ops.activation import SWIGLU, Activation
+from compiler.ops.experts import format_breaches
+from compiler.ops.fields import Breach, Count, Fields, Finite, Limit, Positive
+from compiler.ops.norm import NormSettings, QKNorm
+from compiler.ops.rope import Rope
+from compiler.ops.route import Routing
 
-_FLOAT32_MAX = 3.4e38
-_FLOAT32_TINY = 1.2e-38
-
-
-def _whole(value: object) -> object:
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _no_overflow(value: float) -> float:
-    if abs(value) > _FLOAT32_MAX:
-        raise PydanticCustomError("overflow", f"of size at most {_FLOAT32_MAX:g}, to fit in float32")
-    return value
-
-
-def _no_underflow(value: float) -> float:
-    if value < _FLOAT32_TINY:
-        raise PydanticCustomError("underflow", f"at least {_FLOAT32_TINY:g}, or float32 takes it for 0")
-    return value
-
-
-type Count = Annotated[int, Field(gt=0, lt=2**31, strict=True), BeforeValidator(_whole)]
-type Finite = Annotated[float, Field(allow_inf_nan=False, strict=True), AfterValidator(_no_overflow)]
-type Positive = Annotated[
-    float, Field(gt=0, allow_inf_nan=False, strict=True), AfterValidator(_no_overflow), AfterValidator(_no_underflow)
-]
-# A limit beyond float32 is one that nothing reaches.
-type Limit = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True), AfterValidator(_no_underflow)]
-# One that float32 takes for 0 is the way to write "none".
-type Epsilon = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True), AfterValidator(_no_overflow)]
 type Projection = Literal["q", "k", "v", "out"]
-
-
-class Fields(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
 
 class Embedding(Fields):
     """Looks each token up in a table."""
 
     op: Literal["embedding"] = "embedding"
+    width: Count | None = None
+    """The size of a row, if a later op of `input` projects it. Default: `hidden`."""
 
 
 class LearnedPositions(Fields):
@@ -69,65 +43,10 @@ class SoftCap(Fields):
     at: Positive
 
 
-class Norm(Fields):
+class Norm(NormSettings):
     """Divides by the root mean square; `layer_norm` subtracts the mean first."""
 
     op: Literal["rms_norm", "layer_norm"] = "rms_norm"
-    eps: Epsilon = 1e-5
-    bias: bool = False
-    weight_offset: Finite = 0.0
-    """Added to the stored weight: 1 where a checkpoint stores the weight as an offset from 1."""
-
-
-class QKNorm(Norm):
-    """Normalises queries and keys before they are rotated."""
-
-    over: Literal["head", "projection"] = "head"
-
-
-class LinearScaling(Fields):
-    factor: Positive
-
-
-class Llama3Scaling(Fields):
-    factor: Positive
-    original_context: Count
-    low_freq_factor: Positive = 1.0
-    high_freq_factor: Positive = 4.0
-
-
-class YarnScaling(Fields):
-    factor: Positive
-    original_context: Count
-    beta_fast: Positive = 32.0
-    beta_slow: Positive = 1.0
-    truncate: bool = True
-    """Round the ends of the ramp to whole frequencies."""
-    magnitude: Positive | None = None
-    """Multiplies cos and sin. Default: `1 + 0.1 ln(factor)`."""
-
-
-class LongRopeScaling(Fields):
-    """The long factors apply when the compiled context exceeds `original_context`."""
-
-    short_factors: tuple[Positive, ...]
-    long_factors: tuple[Positive, ...]
-    original_context: Count
-    magnitude: Positive | None = None
-    """Multiplies cos and sin. Default: `sqrt(1 + ln(spec context / original_context) / ln(original_context))`."""
-
-
-class Rope(Fields):
-    """Rotary positions, with at most one kind of scaling."""
-
-    theta: Positive = 10000.0
-    dims: Count | None = None
-    """How many leading dimensions of a head rotate. Default: all."""
-    pairs: Literal["halves", "adjacent"] = "halves"
-    linear: LinearScaling | None = None
-    llama3: Llama3Scaling | None = None
-    yarn: YarnScaling | None = None
-    longrope: LongRopeScaling | None = None
 
 
 class Attention(Fields):
@@ -148,6 +67,8 @@ class Attention(Fields):
     """Multiplies the scores. Default: `head_dim ** -0.5`."""
     window: Count | None = None
     """A query sees itself and the `window - 1` tokens before it."""
+    chunk: Count | None = None
+    """Positions form chunks of this size, and a query sees only keys of its own chunk."""
     sinks: bool = False
     """One learned logit per head joins the softmax's denominator."""
     soft_cap: Positive | None = None
@@ -170,68 +91,20 @@ class Attention(Fields):
         return self.bias if isinstance(self.bias, bool) else projection in self.bias
 
 
-class Activation(Fields):
-    """`f(x)`, or for the gated kinds `f(gate) * (up + up_offset)`."""
-
-    kind: Literal["swiglu", "geglu", "geglu_tanh", "reglu", "reglu2", "silu", "gelu", "gelu_tanh", "relu", "relu2"]
-    alpha: Positive = 1.0
-    """SiLU becomes `x * sigmoid(alpha * x)`."""
-    clamp: Limit | None = None
-    """Limits the input of `f` from above, and `up` on both sides."""
-    up_offset: Finite = 0.0
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_kind(cls, value: object) -> object:
-        """`gelu` is short for `{kind: gelu}`."""
-        return {"kind": value} if isinstance(value, str) else value
-
-    @property
-    def gated(self) -> bool:
-        return self.kind in _GATED
-
-    @property
-    def function(self) -> str:
-        """The `f` of this kind."""
-        return _GATED.get(self.kind, self.kind)
-
-
-_GATED = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "reglu": "relu", "reglu2": "relu2"}
-
-
 class Mlp(Fields):
     """Projects up, activates, and projects down."""
 
     op: Literal["mlp"] = "mlp"
     width: Count
-    activation: Activation = Activation(kind="swiglu")
+    activation: Activation = SWIGLU
     bias: bool = False
 
 
-class ExpertGroups(Fields):
-    """Experts are chosen only from the best `keep` of `count` equal groups."""
-
-    count: Count
-    keep: Count
-    score_top: Count = 2
-    """A group's score is the sum of its best `score_top` experts' scores."""
-
-
-class Router(Fields):
+class Router(Routing):
     """Chooses each token's experts and weighs them."""
 
-    top_k: Count
-    """Experts for each token."""
-    score: Literal["softmax", "sigmoid"] = "softmax"
-    renormalize: bool = True
-    """The chosen experts' weights sum to 1."""
     bias: bool = False
     """A learned bias on the logits."""
-    selection_bias: bool = False
-    """A learned bias on the scores that affects the choice, but not the weights."""
-    groups: ExpertGroups | None = None
-    scale: Finite = 1.0
-    """Multiplies the chosen experts' weights."""
 
 
 class Moe(Fields):
@@ -241,7 +114,7 @@ class Moe(Fields):
     experts: Count
     width: Count
     router: Router
-    activation: Activation = Activation(kind="swiglu")
+    activation: Activation = SWIGLU
     bias: bool = False
     format: Format = "dense"
     """How random weights store the experts. A checkpoint's own tensors override it."""
@@ -256,4 +129,42 @@ class LmHead(Fields):
     bias: bool = False
 
 
-type Op = Embedding | LearnedPositions | Scale | SoftCap | Norm | Attention | Mlp | Moe | LmHead
+@dataclass(frozen=True)
+class Defined:
+    """An op whose kind is a definition."""
+
+    op: str
+    fields: dict[str, Any] = field(hash=False)
+    """Those that the spec sets, as plain data."""
+
+
+type BuiltIn = Embedding | LearnedPositions | Scale | SoftCap | Norm | Attention | Mlp | Moe | LmHead
+type Op = BuiltIn | Defined
+
+KINDS: dict[str, type[BuiltIn]] = {
+    kind: model for model in get_args(BuiltIn.__value__) for kind in get_args(model.model_fields["op"].annotation)
+}
+
+
+def breaches(op: BuiltIn, hidden: int | None) -> Iterator[Breach]:
+    """What an op's fields must satisfy together. `hidden` is None where the spec's own value is faulty."""
+    match op:
+        case Norm():
+            yield from op.breaches()
+        case Attention():
+            if op.heads % op.key_heads:
+                yield "kv_heads", f"`kv_heads` ({op.kv_heads}) must divide `heads` ({op.heads})"
+            if op.qk_norm:
+                yield from _under("qk_norm", op.qk_norm.breaches())
+            if op.rope:
+                yield from _under("rope", op.rope.breaches(op.head_dim))
+        case Mlp():
+            yield from _under("activation", op.activation.breaches())
+        case Moe():
+            yield from _under("activation", op.activation.breaches())
+            yield from _under("router", op.router.breaches(op.experts))
+            yield from format_breaches(op.format, width=op.width, hidden=hidden)
+
+
+def _under(key: str, found: Iterator[Breach]) -> Iterator[Breach]:
+    return ((f"{key}.{path}", message) for path, message in found)

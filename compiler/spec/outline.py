@@ -4,23 +4,23 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
+from compiler.ops.fields import Count, Fields
+from compiler.spec.definitions import Definition, bundled_definitions, read_definitions
 from compiler.spec.document import Node, without_nulls
 from compiler.spec.faults import Faults, Place, show, suggest
 from compiler.spec.fields import descend, validate
-from compiler.spec.ops import Count, Fields, Op
-from compiler.spec.rules import breaches
+from compiler.spec.ops import KINDS, Defined, Op, breaches
 from compiler.spec.scheme import Layout, read_scheme
 
 MAX_LAYERS = 4096
 MAX_COPIES = 64
+VARIANT = "@"
+"""The op `attention@3` is `attention` as it is in layer 3, and has the same path."""
 
-KINDS: dict[str, type[Op]] = {
-    kind: model for model in get_args(Op.__value__) for kind in get_args(model.model_fields["op"].annotation)
-}
 _NAME = re.compile(r"[\w-]+")
 
 
@@ -49,7 +49,7 @@ class Run(Fields):
     count: Annotated[Count, Field(le=MAX_LAYERS, json_schema_extra={"maximum": MAX_LAYERS})]
 
 
-SPEC_KEYS = (*Header.model_fields, "ops", "layer_types", "input", "layers", "output", "checkpoint")
+SPEC_KEYS = (*Header.model_fields, "define", "ops", "layer_types", "input", "layers", "output", "checkpoint")
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,7 @@ type Steps = tuple[Mention | Wiring, ...]
 @dataclass(frozen=True)
 class Outline:
     header: Header
+    definitions: dict[str, Definition]
     ops: dict[str, Mention]
     layer_types: dict[str, Steps]
     input: Steps
@@ -98,8 +99,9 @@ def read_outline(root: Node, default_name: str, faults: Faults) -> Outline:
     def mapping(key: str) -> dict[str, Node]:
         return sections[key].entries(faults) if key in sections else {}
 
-    reader = _StepReader(mapping("ops"), header.hidden if header else None, faults)
-    layer_types = {name: reader.steps(node) for name, node in mapping("layer_types").items()}
+    definitions = read_definitions(mapping("define"), faults)
+    reader = _StepReader(mapping("ops"), definitions, header.hidden if header else None, faults)
+    layer_types = {name: reader.layer(node) for name, node in mapping("layer_types").items()}
     first, last = (reader.steps(sections[key]) if key in sections else () for key in ("input", "output"))
     layers = read_layers(sections["layers"], faults) if "layers" in sections else []
     for name, place in set(layers):
@@ -116,7 +118,8 @@ def read_outline(root: Node, default_name: str, faults: Faults) -> Outline:
         faults.raise_any()
     assert header is not None
     ops = {key: mention for key, mention in reader.ops.items() if mention}
-    return Outline(header, ops, layer_types, first, tuple(name for name, _ in layers), last, layouts, sections)
+    types = tuple(name for name, _ in layers)
+    return Outline(header, definitions, ops, layer_types, first, types, last, layouts, sections)
 
 
 def read_layers(node: Node, faults: Faults) -> list[tuple[str, Place]]:
@@ -147,13 +150,20 @@ def unknown_op(key: str, defined: Iterable[str]) -> str:
 class _StepReader:
     """Reads blocks of steps against the spec's `ops`."""
 
-    def __init__(self, definitions: dict[str, Node], hidden: int | None, faults: Faults) -> None:
-        self._definitions = definitions
+    def __init__(
+        self, named: dict[str, Node], definitions: dict[str, Definition], hidden: int | None, faults: Faults
+    ) -> None:
+        self._named = named
+        self._definitions = bundled_definitions() | definitions
         self._hidden = hidden
         self._faults = faults
         self.incomplete = False
         """Whether a step was too faulty to be read."""
-        self.ops = {key: self._mention(node, key) for key, node in definitions.items()}
+        self.ops = {key: self._mention(node, key) for key, node in named.items()}
+
+    def layer(self, node: Node) -> Steps:
+        """It alone may be empty."""
+        return () if node.value == [] else self.steps(node)
 
     def steps(self, node: Node) -> Steps:
         if node.value == []:
@@ -193,19 +203,25 @@ class _StepReader:
         if kind is None:
             self._faults.add(node.start, "`op` is missing; name a kind of op, or copy another op with `like`")
             return None
-        if not isinstance(kind.value, str) or kind.value not in KINDS:
-            self._faults.add(kind.place, f"unknown op {show(kind.value)}; {suggest(kind.value, KINDS)}")
+        kinds = [*KINDS, *self._definitions]
+        if not isinstance(kind.value, str) or kind.value not in kinds:
+            self._faults.add(kind.place, f"unknown op {show(kind.value)}; {suggest(kind.value, kinds)}")
             return None
-        name = alias.value if alias else key or kind.value
+        name = alias.value if alias else key.partition(VARIANT)[0] if key else kind.value
         if not isinstance(name, str) or not _NAME.fullmatch(name):
             place = alias.place if alias else node.start
             self._faults.add(place, f"{show(name)} cannot be part of a path; use letters, digits, `_` and `-`")
-        whole = replace(node, value=entries)
-        if (op := validate(KINDS[kind.value], whole, self._faults)) is None:
-            return None
-        for field, message in breaches(op, self._hidden):
-            self._faults.add(descend(whole, field.split("."))[0].place, message)
-        return Mention(op, str(name), key, node.place)
+        op = self._op(kind.value, replace(node, value=entries))
+        return Mention(op, str(name), key, node.place) if op else None
+
+    def _op(self, kind: str, node: Node) -> Op | None:
+        if kind in self._definitions:
+            fields = self._definitions[kind].read_fields(node, self._faults)
+            return None if fields is None else Defined(kind, fields)
+        op = validate(KINDS[kind], node, self._faults)
+        for field, message in breaches(op, self._hidden) if op else ():
+            self._faults.add(descend(node, field.split("."))[0].place, message)
+        return op
 
     def _inherit(self, node: Node) -> dict[str, Node] | None:
         """An op's own entries over those of the ops that it is `like`."""
@@ -215,8 +231,8 @@ class _StepReader:
             if not isinstance(key := like.value, str):
                 self._faults.add(like.place, f"`like` takes the name of an op, not {show(key)}")
                 return None
-            if key not in self._definitions:
-                self._faults.add(like.place, f"`{key}` is not under `ops`; {suggest(key, self._definitions)}")
+            if key not in self._named:
+                self._faults.add(like.place, f"`{key}` is not under `ops`; {suggest(key, self._named)}")
                 return None
             if key in seen:
                 self._faults.add(like.place, f"`like` goes round in a circle through `{key}`; spell one op out")
@@ -224,7 +240,7 @@ class _StepReader:
             seen.add(key)
             if len(seen) > MAX_COPIES:
                 raise self._faults.fatal(node.start, f"`like` leads through more than the limit of {MAX_COPIES} ops")
-            copied = self._definitions[key].entries(self._faults)
+            copied = self._named[key].entries(self._faults)
             inherited |= copied.keys()
             entries = copied | entries
         # A null that removes nothing stays, so that a mistyped key is still reported.

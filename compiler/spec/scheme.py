@@ -8,11 +8,11 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
+from compiler.ops.fields import Count, Fields, Finite
 from compiler.spec.bundled import follow
 from compiler.spec.document import Node, read_document, without_nulls
 from compiler.spec.faults import Faults, Place, show
 from compiler.spec.fields import validate
-from compiler.spec.ops import Count, Fields, Finite
 
 type Split = Literal["end_to_end", "per_head", "alternating"]
 type Whole = Annotated[int, Field(strict=True), BeforeValidator(_whole)]

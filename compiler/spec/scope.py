@@ -26,7 +26,8 @@ class _Meter:
 class Scope:
     """Names come from `local`, then `let`, then the config, then `defaults`. Each is computed when first used."""
 
-    config: Config
+    config: Config | None
+    """None for a spec that is no family."""
     defaults: dict[str, Node]
     let: dict[str, Node]
     supports: dict[str, Node]
@@ -41,6 +42,9 @@ class Scope:
 
     def binding(self, names: dict[str, Traced]) -> "Scope":
         return replace(self, local=self.local | names)
+
+    def defines(self, name: str) -> bool:
+        return name in self.let or name in self.defaults or bool(self.config and name in self.config.values)
 
     def fill(self, node: Node) -> Node:
         """`node` without expressions. One that fails is reported and becomes null; lists drop their nulls."""
@@ -79,7 +83,7 @@ class Scope:
         value = traced.value
         if name in self._origins and self._pending:
             self._origins.setdefault(self._pending[-1], self._origins[name])
-        if allowed := self.supports.get(name):
+        if self.config and (allowed := self.supports.get(name)):
             values = [item.plain() for item in allowed.items()]
             if value not in values:
                 self.faults.add(
@@ -93,6 +97,8 @@ class Scope:
             return self.local[name]
         if name in self.let:
             return self._defined(name, self.let[name])
+        if self.config is None:
+            raise ExpressionError(self._unknown(name))
         default = self.defaults.get(name)
         # As in transformers, null asks for a derived default (`head_dim`) but switches a constant one off.
         derived = default is not None and str(default.value).startswith("$")
@@ -100,13 +106,19 @@ class Scope:
             if self.config.values[name] is not None and (place := self.config.place_of(name)):
                 self._origins[name] = place
             return self.config.values.entries[name]
+        if default is None and name == "config":  # For a key that a name under `let` hides.
+            return Traced(self.config.values)
         if default is None:
             raise ExpressionError(self._unknown(name))
         return self._defined(name, default)
 
     def _unknown(self, name: str) -> str:
         if name == "layer":
-            return "`layer` is valid only in `layers.type` and the names that it uses; give such layers their own type"
+            return "`layer` is valid only in `layers.type`, in layer types and in the ops of layers"
+        if self.config is None:
+            return (
+                f"`{name}` is unknown: a spec sees only `layer`, and only a family, which has a `match`, sees a config"
+            )
         known = [*self.local, *self.let, *self.config.values, *self.defaults]
         # Config fields resemble one another, so only a near miss counts as a typo.
         nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.85)

@@ -1,10 +1,16 @@
 """A resolved spec: no names left to look up, no patterns left to expand."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
+from compiler.spec.definitions import Definition
+from compiler.spec.faults import Place
 from compiler.spec.ops import Op
 from compiler.spec.scheme import Layout
+
+type Functions = Mapping[str, Callable[..., Any]]
+"""A user's JAX functions, by the names that equations call them by."""
 
 
 @dataclass(frozen=True)
@@ -13,6 +19,7 @@ class Use:
 
     path: str
     op: Op
+    place: Place = field(compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,9 @@ class Spec:
     output: Block
     layouts: tuple[Layout, ...] = field(default=(), compare=False, repr=False)
     """The ways in which a checkpoint may store the parameters. Empty for a spec without `checkpoint`."""
+    definitions: Mapping[str, Definition] = field(default_factory=dict, hash=False, repr=False)
+    """Its own, beside the bundled ones."""
+    functions: Functions = field(default_factory=dict, hash=False, repr=False)
 
     def uses(self) -> Iterator[Use]:
         """Every use of an op, in the order of execution."""

@@ -3,21 +3,27 @@
 import re
 from collections.abc import Collection, Iterable, Iterator
 
+from compiler.spec.definitions import field_names
 from compiler.spec.document import Node
 from compiler.spec.faults import Faults, suggest
 from compiler.spec.fields import known_fields
-from compiler.spec.outline import KINDS, MAX_COPIES
+from compiler.spec.ops import KINDS
+from compiler.spec.outline import MAX_COPIES
 
 type Tables = dict[str, dict[str, Node]]
 
 _TOKEN = re.compile(r"""'([^']*)'|"([^"]*)"|(?<![\w.])([^\W\d]\w*)""")
 
 
-def check_fields(ops: dict[str, Node], faults: Faults) -> None:
+def check_fields(ops: dict[str, Node], definitions: dict[str, Node], faults: Faults) -> None:
     """Reports the keys that an op's kind does not have."""
     for node in ops.values():
-        if isinstance(node.value, dict) and (kind := _kind(node, ops)) in KINDS:
-            known_fields(KINDS[kind], _without(node, ("like", "as", "let")), faults)
+        kind = _kind(node, ops)
+        fields = _without(node, ("like", "as", "let"))
+        if kind in definitions:
+            fields.entries(faults, ["op", *field_names(definitions[kind])])
+        elif kind in KINDS:
+            known_fields(KINDS[kind], fields, faults)
 
 
 def check_names(
@@ -70,6 +76,15 @@ def op_names(node: Node) -> Iterator[Node]:
                 yield from op_names(child)
 
 
+def names_behind(node: Node, definitions: dict[str, Node]) -> set[str]:
+    """The names in a node's expressions, and in the definitions that those lead to."""
+    return _variables(_reachable([node], definitions))
+
+
+def has_expressions(nodes: Iterable[Node]) -> bool:
+    return any(text.startswith("$") for text in _texts(nodes))
+
+
 def _kind(node: Node, ops: dict[str, Node]) -> str:
     for _ in range(MAX_COPIES):
         match node.value:
@@ -106,10 +121,14 @@ def _variables(nodes: Iterable[Node]) -> set[str]:
 def _spelled(nodes: list[Node], definitions: dict[str, Node]) -> set[str]:
     """The text in `nodes`, in their expressions, and in the definitions that those lead to."""
     spelled: set[str] = set()
+    for text in _texts(_reachable(nodes, definitions)):
+        quoted = (single or double for single, double, _ in _TOKEN.findall(text))
+        spelled.update(quoted if text.startswith("$") else [text])
+    return spelled
+
+
+def _reachable(nodes: list[Node], definitions: dict[str, Node]) -> Iterator[Node]:
     unvisited = dict(definitions)
     while nodes:
-        for text in _texts(nodes):
-            quoted = (single or double for single, double, _ in _TOKEN.findall(text))
-            spelled.update(quoted if text.startswith("$") else [text])
+        yield from nodes
         nodes = [unvisited.pop(name) for name in _variables(nodes) if name in unvisited]
-    return spelled

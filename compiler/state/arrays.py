@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from compiler.devices import EVERYWHERE, Devices
-from compiler.graph.ir import Cache
+from compiler.state.kv_cache import KVCache
 from compiler.state.plan import CachePlan
 
 
@@ -20,15 +20,20 @@ class KV(NamedTuple):
     """`[groups * sequences, context / page]`. They live on the device, so a step uploads only their new entries."""
 
 
-_BY_HEAD: Any = PartitionSpec(None, None, "tensor")
-KV_SPECS = KV(_BY_HEAD, EVERYWHERE)
+def kv_specs(caches: Mapping[str, KVCache]) -> KV:
+    """How a mesh shards each of its arrays."""
+    return KV({path: _spec_of(cache) for path, cache in caches.items()}, EVERYWHERE)
 
 
-def abstract_kv(caches: Mapping[str, Cache], plan: CachePlan, dtypes: Sequence[DTypeLike], devices: Devices) -> KV:
-    def arrays(cache: Cache) -> tuple[jax.Array, jax.Array]:
+def _spec_of(cache: KVCache) -> Any:
+    return PartitionSpec(None, None, "tensor") if cache.sharded else EVERYWHERE
+
+
+def abstract_kv(caches: Mapping[str, KVCache], plan: CachePlan, dtypes: Sequence[DTypeLike], devices: Devices) -> KV:
+    def arrays(cache: KVCache) -> tuple[jax.Array, jax.Array]:
         shape = plan.pages[plan.group_of(cache.window)], plan.page_size, cache.heads
-        keys = devices.shaped((*shape, cache.key_dim), dtypes[0], _BY_HEAD)
-        values = devices.shaped((*shape, cache.value_dim), dtypes[1], _BY_HEAD)
+        keys = devices.shaped((*shape, cache.key_dim), dtypes[0], _spec_of(cache))
+        values = devices.shaped((*shape, cache.value_dim), dtypes[1], _spec_of(cache))
         return keys, values
 
     tables = devices.shaped((len(plan.pages) * plan.sequences, plan.table_width), jnp.int32)

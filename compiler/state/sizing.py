@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from compiler.errors import CapabilityError
-from compiler.graph.ir import Cache
+from compiler.state.kv_cache import KVCache
 from compiler.state.plan import (
     BURST,
     CHECKPOINTS_PER_SEQUENCE,
@@ -27,7 +27,7 @@ class Budget(NamedTuple):
 
 
 def plan_cache(
-    caches: Sequence[Cache],
+    caches: Sequence[KVCache],
     *,
     itemsizes: tuple[int, int],
     budget: Budget,

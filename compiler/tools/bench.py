@@ -14,10 +14,11 @@ from compiler.devices import default_device
 from compiler.errors import RequestError
 from compiler.frontend.model import Model
 from compiler.frontend.request import Sampling
+from compiler.ir.cost import Chunks, Limits
 from compiler.ir.mesh import MeshShape
 from compiler.lower.program import Program
 from compiler.quoting import quote, visible
-from compiler.tools.cost import Limits, Rows, least_seconds
+from compiler.tools.cost import least_seconds
 from compiler.tools.limits import measure_limits
 
 _REPEAT_UNDER_SECONDS = 3
@@ -123,9 +124,9 @@ def measure(model: Model, work: Work, sampling: Sampling, limits: Limits) -> Fig
 
 def _least_seconds(program: Program, work: Work, limits: Limits, experts: float) -> float:
     """All prompts in one step, then all replies side by side: no schedule reads or computes less."""
-    prefill = least_seconds(program, [Rows(0, work.prompt, work.requests)], limits)
+    prefill = least_seconds(program, [Chunks(0, work.prompt, work.requests)], limits)
     starts = work.prompt + (np.arange(_DECODE_SAMPLES) + 0.5) * (work.reply - 1) // _DECODE_SAMPLES
-    steps = [least_seconds(program, [Rows(int(start), 1, work.requests)], limits, experts) for start in starts]
+    steps = [least_seconds(program, [Chunks(int(start), 1, work.requests)], limits, experts) for start in starts]
     return prefill + (work.reply - 1) * statistics.mean(steps)
 
 

@@ -20,23 +20,22 @@ from compiler.devices import Devices, bytes_per_device
 from compiler.engine.capacity import sampler_bytes
 from compiler.engine.programs import GPU_COMPILER_OPTIONS
 from compiler.errors import CapabilityError, warn
-from compiler.graph import ir
-from compiler.graph.build import build_graph
-from compiler.graph.passes import PASSES
+from compiler.ir.cost import Chunks
+from compiler.ir.graph import Node
 from compiler.lower.buckets import Buckets
 from compiler.lower.options import Requested, resolve_options
 from compiler.lower.program import Program
+from compiler.passes import PASSES, optimize
 from compiler.quoting import quote, visible
 from compiler.spec.parameters import parameter_shapes
 from compiler.spec.tree import Spec
 from compiler.state.batch import make_batch
+from compiler.state.kv_cache import KVCache
 from compiler.state.plan import pages_for
 from compiler.token_ids import as_python_scalar, is_integer
-from compiler.tools.cost import Rows, bytes_sent, least_seconds
+from compiler.tools.cost import bytes_sent, least_seconds
 from compiler.tools.targets import target_named
-from pallas_kernels.hopper import Backend
-
-_MXFP4_BYTES = 17 / 32
+from compiler.weights.formats import FORMATS
 
 
 class Explanation:
@@ -46,7 +45,7 @@ class Explanation:
         self._target = target_named(device)
         settled = resolve_options(spec, gpu := cast(jax.Device, self._target), **options)
         devices = Devices.absent(gpu, settled.mesh)
-        with warnings.catch_warnings(action="ignore"):  # The obstacles are part of the explanation.
+        with warnings.catch_warnings(action="ignore"):  # The reasons for XLA are part of the explanation.
             try:
                 self._program = Program(spec, settled, devices, formats={})
             except CapabilityError:  # A model that leaves no room for a pool is explained too. Other errors recur.
@@ -57,22 +56,22 @@ class Explanation:
         for name, value, most in (("batch", self._batch, plan.sequences), ("length", self._length, plan.context)):
             if not (is_integer(value) and 0 < value <= most):
                 raise CapabilityError(f"{name}={quote(value)} must be an integer from 1 to {most}")
-        self._graphs = {"build": (graph := build_graph(spec, {}, self._program.graph.mesh))}
-        for name, rewrite in PASSES.items():
-            self._graphs[name] = graph = rewrite(graph)
+        self._plan = self._program._plan(self._buckets().smallest(self._batch, self._batch))
+        with warnings.catch_warnings(action="ignore"):
+            self._graphs = dict(optimize(spec, {}, self._plan.mesh))
 
     def graph(self, after: str | None = None) -> str:
-        """As it is lowered, or as it was after a pass. "build" is the graph before any."""
+        """As a decode step of the batch runs it, or as it was after a pass. "build" is the graph before any."""
         if after and after not in self._graphs:
             raise CapabilityError(f"there is no pass {quote(after)}; choose from {', '.join(self._graphs)}")
-        return str(self._graphs[after] if after else self._program.graph)
+        return str(self._graphs[after] if after else self._plan)
 
     def as_dict(self) -> dict[str, Any]:
         program, plan, limits = self._program, self._program.cache_plan, self._target.limits
         groups, per_sequence = self._cache_groups(), pages_for(self._length, plan.page_size)
         in_use = bytes_per_device((program.abstract_weights, program.abstract_kv)) + sampler_bytes(program)
         capacity = self._target.memory_stats()["bytes_limit"]
-        decode, prefill = [Rows(self._length - 1, 1, self._batch)], [Rows(0, self._length, self._batch)]
+        decode, prefill = [Chunks(self._length - 1, 1, self._batch)], [Chunks(0, self._length, self._batch)]
         return {
             "spec": program.spec.name,
             "device": self._target.device_kind,
@@ -94,11 +93,7 @@ class Explanation:
             "decode_exchange_bytes": bytes_sent(program, decode),
             "prefill_exchange_bytes": bytes_sent(program, prefill),
             "passes": self._changes(),
-            "nodes": [
-                {"path": path, "node": node.name, "op": type(node.op).__name__, "why_xla": node.obstacle}
-                | {"backend": "xla" if node.backend is Backend.XLA else "pallas", "kernel": node.kernel}
-                for path, node in program.graph.nodes()
-            ],
+            "nodes": [_node_as_dict(path, node) for path, node in self._plan.nodes()],
         }
 
     def __str__(self) -> str:
@@ -155,7 +150,7 @@ class Explanation:
         """At 16 bits, or at MXFP4's 4.25."""
         weights = self._program.graph.weights().values()
         sizes = {
-            s.path: math.prod(s.whole_shape) * (_MXFP4_BYTES if w.format == "mxfp4" else 2)
+            s.path: math.prod(s.whole_shape) * FORMATS[w.format].stored_bytes_per_value
             for w in weights
             for s in w.sources
             if s.path
@@ -164,7 +159,7 @@ class Explanation:
 
     def _cache_groups(self) -> list[dict[str, Any]]:
         plan, itemsizes = self._program.cache_plan, self._program.options.kv_itemsizes
-        caches = [node.op.cache for _, node in self._program.graph.nodes() if isinstance(node.op, ir.Attend)]
+        caches = [state for state in self._plan.states().values() if isinstance(state, KVCache)]
         groups = []
         for group, window in enumerate((None, *plan.windows)):
             sizes = [c.bytes_per_token(itemsizes) for c in caches if plan.group_of(c.window) == group]
@@ -175,11 +170,22 @@ class Explanation:
 
     def _changes(self) -> dict[str, dict[str, int]]:
         """For each pass, how the number of nodes of each kind changed."""
-        counts = [Counter(type(node.op).__name__ for _, node in graph.nodes()) for graph in self._graphs.values()]
+        counts = [Counter(node.kind for _, node in graph.nodes()) for graph in self._graphs.values()]
         return {
             name: {kind: after[kind] - before[kind] for kind in sorted(before | after) if after[kind] != before[kind]}
             for name, before, after in zip(PASSES, counts, counts[1:], strict=False)
         }
+
+
+def _node_as_dict(path: str, node: Node) -> dict[str, Any]:
+    return {
+        "path": path,
+        "node": node.name,
+        "op": node.kind,
+        "why_xla": node.kernel and node.kernel.unsupported_reason,
+        "backend": "pallas" if node.on_kernel else "xla",
+        "kernel": node.kernel.name if node.kernel and node.on_kernel else None,
+    }
 
 
 def _group_as_text(group: dict[str, Any]) -> str:

@@ -10,7 +10,7 @@ from jax import lax
 
 from compiler.devices import default_device
 from compiler.engine.programs import GPU_COMPILER_OPTIONS
-from compiler.tools.cost import Limits
+from compiler.ir.cost import Limits
 
 _REPEATS = 8
 

@@ -13,9 +13,9 @@ from jax.sharding import Mesh, NamedSharding
 from compiler.devices import EVERYWHERE
 from compiler.environment import MEMORY_FRACTION
 from compiler.errors import CapabilityError
+from compiler.ir.cost import Limits
 from compiler.ir.mesh import AXES
 from compiler.quoting import quote
-from compiler.tools.cost import Limits
 
 
 @dataclass(frozen=True)

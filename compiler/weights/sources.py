@@ -9,6 +9,7 @@ from pathlib import Path
 from compiler.errors import CheckpointError, SpecError
 from compiler.quoting import is_invisible, quote
 from compiler.spec import Spec, bundled_specs, literal_spec, load_spec
+from compiler.spec.tree import Functions
 from compiler.weights.files import ADAPTER_FILES, Files, HubError, as_path, locate
 from compiler.weights.unsupported import refuse_declared_quantisation, refuse_other_formats
 
@@ -20,7 +21,9 @@ _NOT_IN_REVISIONS = re.compile(r"^/|\.\.|[ ~^:?*\[\\]")
 _LONGEST_REVISION = 255
 
 
-def resolve(spec: Name, weights: Name, revision: str | None = None) -> tuple[Spec, Files | None]:
+def resolve(
+    spec: Name, weights: Name, revision: str | None = None, functions: Functions | None = None
+) -> tuple[Spec, Files | None]:
     """The spec, and the checkpoint's files unless the weights are random or absent.
 
     `spec` is a bundled name, a spec or family file, a `config.json`, a checkpoint folder or a Hugging Face id.
@@ -28,7 +31,7 @@ def resolve(spec: Name, weights: Name, revision: str | None = None) -> tuple[Spe
     """
     source, config, files = interpret(spec, weights, revision)
     with naming_unsupported(source, config, files):
-        return load_spec(source, config), files
+        return load_spec(source, config, functions), files
 
 
 @contextmanager

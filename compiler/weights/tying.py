@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from compiler.spec.ops import LmHead
 from compiler.spec.tree import Block, Residual, Spec, Sum, Use
 from compiler.weights.placement import Origin
 from compiler.weights.reader import Reader
@@ -46,8 +47,8 @@ def _untied(block: Block, head: str) -> Block:
     steps = []
     for step in block:
         match step:
-            case Use(path, op) if path == head:
-                step = Use(path, op.model_copy(update={"tied": False}))
+            case Use(path, LmHead() as op) if path == head:
+                step = replace(step, op=op.model_copy(update={"tied": False}))
             case Residual(body):
                 step = Residual(_untied(body, head))
             case Sum(branches):

@@ -143,8 +143,8 @@ def test_auto_reports_what_it_leaves_to_xla():
     options = resolve_options(spec, default_device(), dtype="bfloat16", page_size=4)
     with pytest.warns(UserWarning, match="run on XLA.*page_size"):
         program = Program(spec, options, Devices(default_device()), {}, Backend.HOPPER)
-    backends = {type(node.op).__name__: node.backend for _, node in program.graph.nodes()}
-    assert (backends["Attend"], backends["Experts"]) == (Backend.XLA, Backend.HOPPER)
+    on_kernel = {node.kind: node.on_kernel for _, node in program.graph.nodes()}
+    assert (on_kernel["Attend"], on_kernel["Experts"]) == (False, True)
 
 
 def test_pallas_needs_a_hopper_gpu():

@@ -111,7 +111,7 @@ def test_experts_straight_after_a_sharded_op(odd_sizes, branch):
 @pytest.mark.optimised
 def test_branches_share_an_exchange_and_the_cache_stays_in_place(odd_sizes):
     program = compiler.lower(odd_sizes, kv_pages=1009, mesh={"tensor": 3})
-    assert [type(node.op).__name__ for node in dict(program.graph.blocks)["layers.0"]].count("AllReduce") == 1
+    assert [node.kind for node in dict(program.graph.blocks)["layers.0"]].count("AllReduce") == 1
     arguments = program.abstract_weights, program.abstract_kv, program.batch([[1, 2, 3]])
     compiled = jax.jit(program.step, donate_argnums=1).lower(*arguments).compile()
     one_head = 2 * 1009 * 16 * 8 * 4

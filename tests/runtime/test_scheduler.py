@@ -10,7 +10,7 @@ from compiler import Sampling
 from compiler.engine.cache_manager import Memory
 from compiler.engine.scheduler import Scheduler
 from compiler.engine.sequence import Sequence
-from compiler.graph.ir import Cache
+from compiler.state.kv_cache import KVCache
 from compiler.state.plan import BURST, pages_for, ring_pages
 from compiler.state.rows import LAST_SAMPLED
 from compiler.state.sizing import Budget, plan_cache
@@ -70,7 +70,7 @@ class Device:
 
 
 def make_scheduler(windows, *, step_tokens, checkpoints=True, burst=1, **sizes):
-    caches, counters = [Cache(1, 1, 1, window) for window in windows], Counter()
+    caches, counters = [KVCache(1, 1, 1, window) for window in windows], Counter()
     plan = plan_cache(
         caches,
         itemsizes=(1, 1),

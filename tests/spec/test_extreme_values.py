@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import compiler
-from compiler.lower.rotary import frequencies
+from compiler.ops.rope import frequencies
 from compiler.spec import literal_spec, load_spec
 from compiler.token_ids import as_token_ids
 from tests.spec.test_families import LLAMA

@@ -243,7 +243,7 @@ DOUBLING = "extends: llama\nhidden: $a40\nlet:\n  a0: 1\n" + "".join(f"  a{i + 1
         ("extends: llama\nlayer_types: {dens: [mlp]}", "`dens` under `layer_types`; did you mean `dense`?"),
         ("extends: llama\nops:\n  attention:\n    rope:\n", "`rope` is blank; write a value, `{}` for the defaults"),
         ("extends: llama\nhidden: $(hiden_size)", "did you mean `hidden_size`?"),
-        ("extends: llama\nops: {attention: {window: $(layer*2)}}", "`layer` is valid only in `layers.type`"),
+        ("extends: llama\nops: {final_norm: {eps: $(layer*2)}}", "`layer` is valid only in `layers.type`"),
         ("extends: llama\nops: {attention: {scale: $(max(1, 2))}}", "put it in quotes"),
         pytest.param(DOUBLING, "expressions pass the limit", id="doubling"),
     ],

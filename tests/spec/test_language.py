@@ -59,9 +59,13 @@ def test_like_replaces_keys_whole_and_null_removes_them(load):
     assert other == Attention(heads=4, kv_heads=2, head_dim=16, rope={"theta": 10000, "dims": 8})
 
 
+def use(path, op):
+    return Use(path, op, place=None)
+
+
 def test_sum_and_inline_ops(load):
     spec = load(("[post, experts]", "[sum: [post, [{op: mlp, width: 8, activation: gelu}]]]"))
-    branches = (Use("layers.2.post", Norm(eps=1e-6)),), (Use("layers.2.mlp", Mlp(width=8, activation="gelu")),)
+    branches = (use("layers.2.post", Norm(eps=1e-6)),), (use("layers.2.mlp", Mlp(width=8, activation="gelu")),)
     assert spec.layers[2][1] == Residual((Sum(branches),))
 
 
@@ -117,7 +121,7 @@ LONG_CHAIN = "\n  a0: {like: norm}" + "".join(f"\n  a{i + 1}: {{like: a{i}}}" fo
         ("window: 10", "windw: null", "unknown key `windw`; did you mean `window`?"),
         ("theta: 500", "teta", "unknown key `teta`; did you mean `theta`?"),
         ("version: 1", "version: true", "`version` must be 1, not 'true'"),
-        ("hidden: 64", "hidden: $hidden_size", "only a family, which has a `match`, takes expressions"),
+        ("hidden: 64", "hidden: $hidden_size", "only a family, which has a `match`, takes an expression here"),
         ("{like: norm}", "{like: [norm]}", "`like` takes the name of an op, not a list"),
         ("{pattern: [main], count: 3}", "3", "expected a layer type, or `{type: ..., count: ...}`, not 3"),
         ("ops:", "checkpoint: absent.yaml\nops:", "there is no file"),

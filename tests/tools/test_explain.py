@@ -30,8 +30,8 @@ def test_it_says_why_a_node_has_no_kernel():
 
 def test_the_graph_after_a_pass():
     explanation = compiler.explain("gpt-oss-20b")
-    assert "attention/q: model[4096] = Linear(" in explanation.graph("build")
-    assert "attention/q: model[4096] = Slice(attention/qkv)" in explanation.graph("merge_projections")
+    assert "attention/q: model[64, 64] = Linear(" in explanation.graph("build")
+    assert "attention/qkv: model[80, 64] = Linear(" in explanation.graph("fuse_rotation_and_store")
     with pytest.raises(compiler.CapabilityError, match="merge_projections"):
         explanation.graph("merge")
 

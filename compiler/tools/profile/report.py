@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from compiler.engine.scheduler import Step
-from compiler.graph.ir import Graph
+from compiler.ir.cost import Chunks, Cost, Limits
+from compiler.ir.graph import Graph
 from compiler.lower.program import Program
-from compiler.tools.cost import Cost, Limits, Rows, node_costs
+from compiler.tools.cost import node_costs
 from compiler.tools.profile.attribute import Attributed
 
 _NODE = re.compile(r"\b(input|output|layers\.\d+)/jit\(_run_block\)/([^/]+)(/[^/]+)?")
@@ -71,12 +72,12 @@ def report_phases(
 
 
 def locate(graph: Graph, events: Iterable[Attributed]) -> list[Located]:
-    kinds = {(path, node.name): type(node.op).__name__ for path, block in graph.blocks for node in block}
+    kinds = {(path, node.name): node.kind for path, block in graph.blocks for node in block}
     readers = {  # Of a tied table's two, the head wins: a lookup keeps its scope.
-        weight.within(path).name: Place(f"{path}.{node.owner}", type(node.op).__name__)
+        weight.within(path).name: Place(f"{path}.{node.owner}", node.kind)
         for path, block in graph.blocks
         for node in block
-        for _, weight in node.weights
+        for _, weight in node.roles
     }
 
     def place_of(scope: str) -> Place:
@@ -98,9 +99,9 @@ def _add_costs(totals: dict[Place, _Total], program: Program, step: Step, limits
     for turn in range(turns):
         going = (row for row, draws in zip(step.rows, step.draws, strict=True) if turn < max(1, len(draws)))
         shapes = Counter((row.start + turn, len(row.tokens)) for row in going)
-        rows = [Rows(*shape, times) for shape, times in shapes.items()]
+        rows = [Chunks(*shape, times) for shape, times in shapes.items()]
         for path, node, cost in node_costs(program, rows, experts or None, every_logit=step.scoring):
-            total = totals[Place(path, type(node.op).__name__)]
+            total = totals[Place(path, node.kind)]
             total.cost += cost
             total.least += cost.least_seconds(limits)
     return turns

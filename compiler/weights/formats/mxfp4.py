@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from compiler.errors import CheckpointError
-from compiler.ir.weights import Format, Shape
+from compiler.ir.weights import MXFP4_BLOCK, Format, Shape
 from compiler.weights.extraction import Extraction, MisfitError
 from compiler.weights.formats.base import Candidate, Encoded, Join, WeightFormat, zero_padded
 
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
     from compiler.weights.noise import Noise
 
-_BLOCK_SIZE = 32
 _BLOCK_BYTES = 16
 _SCALE_BIAS = 127
 _NAN_SCALE = 255
@@ -38,8 +37,8 @@ class Mxfp4Tensor(NamedTuple):
 
 class Mxfp4(WeightFormat):
     name: Format = "mxfp4"
-    block_size = _BLOCK_SIZE
-    stored_bytes_per_value = (_BLOCK_BYTES + 1) / _BLOCK_SIZE
+    block_size = MXFP4_BLOCK
+    stored_bytes_per_value = (_BLOCK_BYTES + 1) / MXFP4_BLOCK
 
     def recognise(self, candidate: Candidate) -> Encoded | None:
         suffixes = candidate.storage.mxfp4
@@ -59,7 +58,7 @@ class Mxfp4(WeightFormat):
 
     def crop(self, values: Mxfp4Tensor, window: Sequence[slice]) -> Mxfp4Tensor:
         *leading, inputs = window
-        blocks = slice(inputs.start // _BLOCK_SIZE, inputs.stop // _BLOCK_SIZE)
+        blocks = slice(inputs.start // MXFP4_BLOCK, inputs.stop // MXFP4_BLOCK)
         return Mxfp4Tensor(values.blocks[*leading, blocks], values.scales[*leading, blocks])
 
     def check(self, path: str, values: Mxfp4Tensor) -> None:
@@ -97,7 +96,7 @@ class Mxfp4(WeightFormat):
         import jax.numpy as jnp
         from jax import lax
 
-        indices, inside = noise.indices(_BLOCK_SIZE)
+        indices, inside = noise.indices(MXFP4_BLOCK)
         lower = jnp.floor(jnp.log2(noise.deviation / _E2M1_RMS)).astype(jnp.int32) + _SCALE_BIAS
         scales = lower + (noise.independent().bits(indices) & 1).astype(jnp.int32)
         byte_indices = [index[..., None] for index in indices] + [lax.iota(jnp.uint32, _BLOCK_BYTES)]
@@ -108,7 +107,7 @@ class Mxfp4(WeightFormat):
         from pallas_kernels.matmul import mxfp4
 
         codes = join([part.blocks.reshape(len(part.blocks), -1) for part in parts], 2)
-        scales = join([part.scales for part in parts], _BLOCK_SIZE)
+        scales = join([part.scales for part in parts], MXFP4_BLOCK)
         return mxfp4.pack(codes, scales)
 
 
@@ -117,9 +116,9 @@ MXFP4 = Mxfp4()
 
 def scales_shape(shape: Shape) -> Shape:
     *leading, inputs = shape
-    if inputs % _BLOCK_SIZE:
-        raise MisfitError(f"mxfp4 needs rows that are a multiple of {_BLOCK_SIZE} long, not {inputs}")
-    return *leading, inputs // _BLOCK_SIZE
+    if inputs % MXFP4_BLOCK:
+        raise MisfitError(f"mxfp4 needs rows that are a multiple of {MXFP4_BLOCK} long, not {inputs}")
+    return *leading, inputs // MXFP4_BLOCK
 
 
 def dequantise(tensor: Mxfp4Tensor) -> np.ndarray:
@@ -127,5 +126,5 @@ def dequantise(tensor: Mxfp4Tensor) -> np.ndarray:
     if (tensor.scales == _NAN_SCALE).any():
         raise CheckpointError("a matrix has the MXFP4 scale code 255, which means NaN; fetch the checkpoint again")
     codes = np.stack([tensor.blocks & 15, tensor.blocks >> 4], axis=-1)
-    values = _E2M1[codes].reshape(*tensor.scales.shape, _BLOCK_SIZE)
+    values = _E2M1[codes].reshape(*tensor.scales.shape, MXFP4_BLOCK)
     return np.ldexp(values, tensor.scales[..., None].astype(np.int32) - _SCALE_BIAS)

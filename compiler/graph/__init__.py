@@ -1,1 +1,0 @@
-"""The typed graph that a spec becomes, and the passes that rewrite it."""

@@ -1,0 +1,95 @@
+"""Collects a block's nodes as its equations are read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from compiler.ir.graph import Block, Node, take_name
+from compiler.ir.op import Op
+from compiler.ir.types import ShapeError, State, Value
+from compiler.ir.weights import Init, Parameter, Shape, Weight
+
+
+@dataclass
+class BlockBuilder:
+    inputs: list[Value]
+    nodes: list[Node] = field(default_factory=list)
+    latest_states: list[Value] = field(default_factory=list)
+    _names: set[str] = field(default_factory=set)
+    _paths: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self._names.update(value.name for value in self.inputs)
+
+    def fresh_name(self, name: str, *, numbered: bool = False) -> str:
+        return take_name(name, self._names, numbered=numbered)
+
+    def claim(self, path: str) -> str:
+        """Reserves the path of a parameter or of state."""
+        if path in self._paths:
+            raise ShapeError(f"two things would be kept under `{path}`; give each a line or a name of its own")
+        self._paths.add(path)
+        return path
+
+    def finish(self, result: Value) -> Block:
+        return Block.link(self.inputs, self.nodes, [value.name for value in (result, *self.latest_states)])
+
+
+@dataclass(frozen=True)
+class Line:
+    """Where a primitive is called: one equation of one use of an op. It owns the parameters that it makes."""
+
+    block: BlockBuilder
+    op_path: str
+    """Within the block, as in `attention`, or `mixer.inner` for an op that another calls."""
+    name: str = ""
+    """Empty for an op that is one primitive."""
+
+    @property
+    def path(self) -> str:
+        return f"{self.op_path}.{self.name}" if self.name else self.op_path
+
+    @property
+    def _node_name(self) -> str:
+        return self.path.replace(".", "/", 1)
+
+    def name_result[T](self, result: T) -> T | Value:
+        """The nodes of a line are numbered, as in `attention/q#1`, except for the one that gives its result."""
+        last = self.block.nodes[-1] if self.block.nodes else None
+        if last is None or last.results != (result,) or not last.name.startswith(f"{self._node_name}#"):
+            return result
+        self.block.nodes[-1] = Node.make(self.block.fresh_name(self._node_name), last.op, last.inputs, last.weights)
+        return self.block.nodes[-1].result
+
+    def add(self, op: Op, *inputs: Value, **weights: Weight | None) -> Value:
+        [result] = self.add_all(op, *inputs, **weights)
+        return result
+
+    def add_all(self, op: Op, *inputs: Value, **weights: Weight | None) -> Sequence[Value]:
+        name = self.block.fresh_name(self._node_name, numbered=True)
+        node = Node.make(name, op, inputs, {role: weight for role, weight in weights.items() if weight})
+        self.block.nodes.append(node)
+        return node.results
+
+    def of_op(self) -> "Line":
+        """For parameters that belong to the op itself, such as `attention.sinks`."""
+        return replace(self, name="")
+
+    def parameter(
+        self, name: str, shape: Shape, init: Init, *, experts: bool = False, heads: int | None = None
+    ) -> Parameter:
+        return Parameter(self.block.claim(f"{self.path}.{name}"), shape, init, experts, heads)
+
+    def vector(self, name: str, shape: Shape, init: Init, *, heads: int | None = None) -> Weight:
+        """A small parameter, which is kept in float32."""
+        return Weight((self.parameter(name, shape, init, heads=heads),), "float32")
+
+    def state(self, kind: State) -> Value:
+        """New state of this line's own, as the step finds it."""
+        path = self.block.claim(self.path)
+        value = Value(self.block.fresh_name(f"{self._node_name}.state"), replace(kind, path=path))
+        self.block.inputs.append(value)
+        return value
+
+    def keep(self, state: Value) -> None:
+        """That state, as the step leaves it."""
+        self.block.latest_states.append(state)

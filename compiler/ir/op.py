@@ -1,0 +1,100 @@
+"""What every op declares. The rest of the compiler knows an op only by these rules."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from compiler.deferred import Array
+from compiler.ir.cost import Cost, Work
+from compiler.ir.mesh import Axis, MeshShape
+from compiler.ir.step import Step
+from compiler.ir.types import DType, Type, Value
+from compiler.ir.weights import Weight
+
+if TYPE_CHECKING:
+    from compiler.ir.graph import Node
+
+type Weights = Mapping[str, Weight]
+type Arrays = Mapping[str, Array]
+
+
+class Op(ABC):
+    """A frozen dataclass. It holds no size that sharding changes: those follow from its inputs and weights."""
+
+    input_dtype: ClassVar[DType | None] = None
+    """What it rounds its inputs to. None if they need whatever precision its results do."""
+    reads_batch: ClassVar[bool] = False
+    """It must see all of a step's tokens in their places, so none can be dropped before it."""
+    sums_partials: ClassVar[bool] = False
+    """It takes split-K partials."""
+
+    @abstractmethod
+    def infer(self, inputs: Sequence[Value], weights: Weights) -> Sequence[Type]:
+        """The shape rule: the types of its results. Raises `ShapeError`."""
+
+    @abstractmethod
+    def lower(self, node: "Node", inputs: Sequence[Any], weights: Arrays, step: Step) -> Sequence[Any]:
+        """Its results in JAX. Tensors are then cast to the dtypes that `infer` gave."""
+
+    @abstractmethod
+    def sharding(self, node: "Node", mesh: MeshShape) -> Sequence["Partition"]:
+        """The ways in which devices can share its work. An operand that is in none of them stays replicated."""
+
+    @abstractmethod
+    def cost(self, node: "Node", work: Work) -> Cost:
+        """The least memory traffic and arithmetic that it needs."""
+
+    def kernel(self, node: "Node", problem: "Problem") -> "Kernel | None":
+        """Its Hopper kernel, if it has one."""
+        return None
+
+
+@dataclass(frozen=True)
+class Partition:
+    """Tensor or expert parallelism for one node: dimensions that are sharded together, or not at all."""
+
+    values: tuple[Value, ...] = ()
+    """Operands, sharded along their first axis. Without any, the node always shards its weights by itself."""
+    weights: Mapping[str, int] = field(default_factory=dict)
+    """The sharded dimension of each role that the node has."""
+    axis: Axis = "tensor"
+    op: Op | None = None
+    """What each device runs instead, if that differs."""
+    paddable: bool = False
+    """Zeros may be appended to make the shards equal, and stay finite and harmless."""
+    all_reduce: DType | None = None
+    """Each device then has one term of the result, and they add them up in this dtype."""
+    unrepeated: tuple[str, ...] = ()
+    """Roles, such as a bias, that only the first device's term may have."""
+    then: Op | None = None
+    """Another collective that completes the result."""
+    needs: Value | None = None
+    """A value with fewer heads, which is sharded exactly when these are."""
+    sizes: tuple[str, frozenset[int]] | None = None
+    """If it cannot pad and must not be replicated: what it shards, and the sizes of the axis that it can take."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What a kernel's suitability depends on, beside its node."""
+
+    dtype: Any
+    kv_dtypes: tuple[Any, Any]
+    page_size: int
+    tokens: int
+    """With their padding."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    unsupported_reason: str | None = None
+    """Why XLA runs the node instead."""
+    hot_spot: bool = False
+    """XLA is far slower at it, so the user is told."""
+
+
+def divisors(number: int) -> frozenset[int]:
+    small = [divisor for divisor in range(1, int(number**0.5) + 1) if number % divisor == 0]
+    return frozenset([*small, *(number // divisor for divisor in small)])

@@ -1,0 +1,162 @@
+"""`attend`: causal attention over a paged KV cache, with GQA, windows, chunks, sinks and soft caps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from compiler.ir.builder import Line
+from compiler.ir.cost import Cost, Work
+from compiler.ir.graph import Node
+from compiler.ir.mesh import MeshShape
+from compiler.ir.op import Arrays, Kernel, Op, Partition, Problem, Weights, divisors
+from compiler.ir.step import Step
+from compiler.ir.types import ShapeError, Tensor, Type, Value
+from compiler.ir.weights import Init
+from compiler.ops.fields import Count, Flag, Positive, TensorValue
+from compiler.ops.registry import primitive
+from compiler.state.kv_cache import KVCache
+
+
+@primitive
+def attend(
+    line: Line,
+    q: TensorValue,
+    k: TensorValue,
+    v: TensorValue,
+    *,
+    scale: Positive | None = None,
+    window: Count | None = None,
+    chunk: Count | None = None,
+    soft_cap: Positive | None = None,
+    sinks: Flag = False,
+) -> Value:
+    """`[heads, dim]`, `[kv_heads, dim]` and `[kv_heads, value_dim]` give `[heads, value_dim]`."""
+    for name, value in (("q", q), ("k", k), ("v", v)):
+        if len(value.shape) != 2:
+            raise ShapeError(
+                f"`{name}` is {list(value.shape)}, but must be [heads, head_dim]; `linear` takes such a shape"
+            )
+    # A sliding-window cache counts positions from wherever it was refilled, and chunks need the true ones.
+    cache = KVCache(k.shape[0], k.shape[1], v.shape[1], None if chunk else window)
+    updated = line.add(Store(), k, v, line.state(cache))
+    line.keep(updated)
+    logits = line.of_op().vector("sinks", q.shape[:1], Init(1.0, 0.1)) if sinks else None
+    return line.add(Attend(scale or q.shape[1] ** -0.5, window, chunk, soft_cap), q, updated, sinks=logits)
+
+
+@dataclass(frozen=True)
+class Store(Op):
+    """The KV write: a step's keys and values go to their slots, in place."""
+
+    input_dtype = "model"
+    reads_batch = True
+
+    def infer(self, inputs: Sequence[Value], weights: Weights) -> Sequence[Type]:
+        keys, values, state = inputs
+        cache = state.typed(KVCache)
+        if (keys.shape, values.shape) != ((cache.heads, cache.key_dim), (cache.heads, cache.value_dim)):
+            raise ShapeError(f"`k` is {list(keys.shape)} and `v` is {list(values.shape)}, but they need the same heads")
+        return [cache]
+
+    def lower(self, node: Node, inputs: Sequence[Any], weights: Arrays, step: Step) -> Sequence[Any]:
+        from pallas_kernels.kv_write import write_slots
+
+        keys, values, pages = inputs
+        slots = step.slots[node.result.typed(KVCache).window or 0]
+        fresh = keys.astype(step.dtype), values.astype(step.dtype)
+        return [write_slots(*fresh, *pages, slots, backend=step.backend_of(node))]
+
+    def kernel(self, node: Node, problem: Problem) -> Kernel:
+        from pallas_kernels.kv_write import unsupported_reason
+
+        cache = node.result.typed(KVCache)
+        return Kernel("KV write", unsupported_reason((cache.key_dim, cache.value_dim)), hot_spot=True)
+
+    def sharding(self, node: Node, mesh: MeshShape) -> Sequence[Partition]:
+        return [Partition((*node.inputs, node.result))]
+
+    def cost(self, node: Node, work: Work) -> Cost:
+        return work.streamed()
+
+
+@dataclass(frozen=True)
+class Attend(Op):
+    scale: float
+    window: int | None
+    chunk: int | None
+    soft_cap: float | None
+
+    input_dtype = "model"
+    reads_batch = True
+
+    def infer(self, inputs: Sequence[Value], weights: Weights) -> Sequence[Type]:
+        queries, state = inputs
+        cache = state.typed(KVCache)
+        heads, dim = queries.shape
+        if dim != cache.key_dim or heads % cache.heads:
+            raise ShapeError(
+                f"`q` is {list(queries.shape)} and `k` is {[cache.heads, cache.key_dim]}, "
+                "but their heads must be of one size, and the keys' must divide the queries' in number"
+            )
+        return [Tensor((heads, cache.value_dim), "model")]
+
+    def lower(self, node: Node, inputs: Sequence[Any], weights: Arrays, step: Step) -> Sequence[Any]:
+        from pallas_kernels.attention import Scores, paged_attention
+
+        queries, (keys, values) = inputs
+        attended = paged_attention(
+            queries.astype(step.dtype),
+            keys,
+            values,
+            step.block_tables,
+            step.rows[node.inputs[1].typed(KVCache).window or 0],
+            weights.get("sinks"),
+            scores=Scores(self.scale, self.window, self.soft_cap, self.chunk),
+            decode=step.decode,
+            backend=step.backend_of(node),
+        )
+        return [attended]
+
+    def kernel(self, node: Node, problem: Problem) -> Kernel:
+        from pallas_kernels.attention import unsupported_reason
+
+        cache = node.inputs[1].typed(KVCache)
+        reason = unsupported_reason(
+            dtype=problem.dtype,
+            kv_dtypes=problem.kv_dtypes,
+            group=node.result.shape[0] // cache.heads,
+            dims=(cache.key_dim, cache.value_dim),
+            page=problem.page_size,
+        )
+        return Kernel("paged attention", reason, hot_spot=True)
+
+    def sharding(self, node: Node, mesh: MeshShape) -> Sequence[Partition]:
+        """With more devices than KV heads, neighbours repeat one."""
+        queries, state = node.inputs
+        heads, kv_heads = queries.shape[0], state.typed(KVCache).heads
+        sizes = frozenset(size for size in divisors(heads) if kv_heads % size == 0 or size % kv_heads == 0)
+        what = f"the {heads} heads and {kv_heads} KV heads"
+        return [Partition((queries, node.result), {"sinks": 0}, needs=state, sizes=(what, sizes))]
+
+    def cost(self, node: Node, work: Work) -> Cost:
+        cache = node.inputs[1].typed(KVCache)
+        keys = pairs = 0
+        for start, tokens, times in work.chunks:
+            keys += times * (tokens + self._keys_seen(start) - 1)
+            pairs += times * (self._pairs(start + tokens) - self._pairs(start))
+        flops = 2 * pairs * node.result.shape[0] * (cache.key_dim + cache.value_dim)
+        return Cost(work.activation_bytes + keys * cache.bytes_per_token(work.kv_itemsizes), flops)
+
+    def _keys_seen(self, position: int) -> int:
+        seen = position % self.chunk + 1 if self.chunk else position + 1
+        return min(seen, self.window or seen)
+
+    def _pairs(self, length: int) -> int:
+        """How many keys the first `length` queries see, together."""
+
+        def within_a_chunk(queries: int) -> int:
+            growing = min(queries, self.window or queries)
+            return growing * (growing + 1) // 2 + (queries - growing) * growing
+
+        chunks, rest = divmod(length, self.chunk) if self.chunk else (0, length)
+        return chunks * within_a_chunk(self.chunk or 0) + within_a_chunk(rest)

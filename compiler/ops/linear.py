@@ -1,0 +1,93 @@
+"""`linear`: a dense projection."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from compiler.deferred import jax
+from compiler.ir.builder import Line
+from compiler.ir.cost import Cost, Work
+from compiler.ir.graph import Node
+from compiler.ir.mesh import MeshShape
+from compiler.ir.op import Arrays, Kernel, Op, Partition, Problem, Weights
+from compiler.ir.step import Step
+from compiler.ir.types import DType, ShapeError, Tensor, Type, Value
+from compiler.ir.weights import Init, Shape, Weight
+from compiler.ops.activation import Activation
+from compiler.ops.collectives import AllGather
+from compiler.ops.fields import Flag, Sizes, TensorValue
+from compiler.ops.registry import primitive
+
+BIAS_INIT = Init(0.0, 0.02)
+
+
+@primitive
+def linear(line: Line, x: TensorValue, shape: Sizes, bias: Flag = False) -> Value:
+    """Flattens `x`, and projects it to `shape`."""
+    if not shape:
+        raise ShapeError("the shape needs at least one size")
+    inputs, outputs = x.tensor.size, math.prod(shape)
+    heads = shape[0] if len(shape) > 1 else None
+    matrix = line.parameter("weight", (outputs, inputs), Init(0.0, inputs**-0.5), heads=heads)
+    offsets = line.vector("bias", (outputs,), BIAS_INIT, heads=heads) if bias else None
+    return line.add(Linear(shape[1:]), x, weight=Weight((matrix,)), bias=offsets)
+
+
+@dataclass(frozen=True)
+class Linear(Op):
+    head_shape: Shape = ()
+    """The result's shape after its first axis."""
+    dtype: DType = "model"
+    activation: Activation | None = None
+    """The matmul's epilogue. If it is gated, the weight's rows interleave gate and up."""
+    split_k: bool = False
+    is_lm_head: bool = False
+
+    input_dtype = "model"
+
+    def infer(self, inputs: Sequence[Value], weights: Weights) -> Sequence[Type]:
+        [x] = inputs
+        outputs, expected = matrix_shape(weights["weight"])
+        if x.tensor.size != expected:
+            raise ShapeError(f"the input is {list(x.shape)}, but the matrix takes {expected} values")
+        if self.activation and self.activation.gated:
+            outputs //= 2
+        return [Tensor((outputs // math.prod(self.head_shape), *self.head_shape), self.dtype, self.split_k)]
+
+    def lower(self, node: Node, inputs: Sequence[Any], weights: Arrays, step: Step) -> Sequence[Any]:
+        from pallas_kernels.matmul.linear import linear
+
+        [x] = inputs
+        partials = linear(
+            x.reshape(len(x), -1).astype(step.dtype),
+            weights["weight"],
+            weights.get("bias"),
+            activation=self.activation.as_epilogue() if self.activation else None,
+            dtype=step.dtype_of(self.dtype),
+            split=self.split_k,
+            backend=step.backend_of(node),
+        )
+        return [partials if self.split_k else partials.total().reshape(len(x), *node.result.shape)]
+
+    def kernel(self, node: Node, problem: Problem) -> Kernel:
+        from pallas_kernels.matmul.linear import unsupported_reason
+
+        matrix = jax.ShapeDtypeStruct(matrix_shape(node.weights["weight"]), problem.dtype)
+        return Kernel("grouped matmul, for few tokens", unsupported_reason(matrix, problem.tokens))
+
+    def sharding(self, node: Node, mesh: MeshShape) -> Sequence[Partition]:
+        by_outputs = {"weight": 0, "bias": 0}
+        if self.is_lm_head:
+            return [Partition(weights=by_outputs, paddable=True, then=AllGather(node.result.tensor.size))]
+        column_parallel = Partition(node.results, by_outputs, paddable=True)
+        row_parallel = Partition(node.inputs, {"weight": 1}, paddable=True, all_reduce=self.dtype, unrepeated=("bias",))
+        return [column_parallel, row_parallel]
+
+    def cost(self, node: Node, work: Work) -> Cost:
+        return work.streamed(flops=2 * work.tokens * math.prod(matrix_shape(node.weights["weight"])))
+
+
+def matrix_shape(weight: Weight) -> tuple[int, int]:
+    """Outputs and inputs, with its sources joined."""
+    return sum(source.shape[-2] for source in weight.sources), weight.sources[0].shape[-1]

@@ -1,0 +1,68 @@
+"""A user's own JAX function, from `functions=`. It sees one token at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from compiler.deferred import Array, jax, jnp
+from compiler.ir.builder import Line
+from compiler.ir.cost import Cost, Work
+from compiler.ir.graph import Node
+from compiler.ir.mesh import MeshShape
+from compiler.ir.op import Arrays, Op, Partition, Weights
+from compiler.ir.step import Step
+from compiler.ir.types import ShapeError, Tensor, Type, Value
+from compiler.ir.weights import Shape
+from compiler.quoting import quote
+
+
+def call_user_function(line: Line, name: str, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Values reach it as float32 arrays, and everything else as it is. It returns an array, or a tuple of them."""
+    leaves, structure = jax.tree.flatten((arguments, keywords))
+    values = [leaf for leaf in leaves if isinstance(leaf, Value)]
+    if not values:
+        raise ShapeError("it needs a value for each token, such as `x`, among its arguments")
+    constants = tuple(None if isinstance(leaf, Value) else leaf for leaf in leaves)
+    op = UserFunction(name, id(function), function, structure, constants)
+    operands = [jax.ShapeDtypeStruct(value.shape, jnp.float32) for value in values]
+    try:
+        returned = jax.eval_shape(op.on_one_token, *operands)
+    except Exception as error:  # It is the user's code, and can fail in any way.
+        shapes = ", ".join(str(list(value.shape)) for value in values)
+        raise ShapeError(f"on {shapes} it raised {type(error).__name__}: {str(error).partition('\n')[0]}") from error
+    several = isinstance(returned, tuple | list)
+    arrays = returned if several else [returned]
+    if not arrays or not all(isinstance(array, jax.ShapeDtypeStruct) and array.size for array in arrays):
+        raise ShapeError(f"it must return an array or a tuple of arrays, none empty, not {quote(returned)}")
+    results = line.add_all(replace(op, shapes=tuple(array.shape for array in arrays)), *values)
+    return list(results) if several else results[0]
+
+
+@dataclass(frozen=True)
+class UserFunction(Op):
+    name: str
+    identity: int
+    """Not every callable can be hashed, and traces are cached by their ops."""
+    function: Callable[..., Any] = field(compare=False)
+    structure: Any
+    constants: tuple[Any, ...]
+    """The leaves of its arguments, with None where the node's next input goes."""
+    shapes: tuple[Shape, ...] = ()
+
+    def on_one_token(self, *arrays: Array) -> Any:
+        remaining = iter(arrays)
+        leaves = [next(remaining) if constant is None else constant for constant in self.constants]
+        arguments, keywords = jax.tree.unflatten(self.structure, leaves)
+        return self.function(*arguments, **keywords)
+
+    def infer(self, inputs: Sequence[Value], weights: Weights) -> Sequence[Type]:
+        return [Tensor(shape) for shape in self.shapes]
+
+    def lower(self, node: Node, inputs: Sequence[Any], weights: Arrays, step: Step) -> Sequence[Any]:
+        return jax.tree.leaves(jax.vmap(self.on_one_token)(*(x.astype(jnp.float32) for x in inputs)))
+
+    def sharding(self, node: Node, mesh: MeshShape) -> Sequence[Partition]:
+        return []
+
+    def cost(self, node: Node, work: Work) -> Cost:
+        return work.streamed()

@@ -1,0 +1,40 @@
+"""The kernel plan: each node that has a kernel gets it, or the reason why not. There is one for each bucket."""
+
+import functools
+from dataclasses import replace
+
+from compiler.errors import CapabilityError, warn
+from compiler.ir.graph import Block, Graph
+from compiler.ir.op import Problem
+from compiler.ops.keep_sampled import KeepSampled
+
+
+def plan_kernels(graph: Graph, problem: Problem, *, sampled: int) -> Graph:
+    """`sampled` is how many tokens get logits."""
+    once = functools.cache(lambda block: _plan_block(block, problem, sampled))
+    return replace(graph, blocks=tuple((path, once(block)) for path, block in graph.blocks))
+
+
+def check_hot_spots(graph: Graph, *, required: bool) -> None:
+    """Tells the user of hot spots that are left to XLA: with an error if their kernels are `required`."""
+    paths: dict[str, list[str]] = {}
+    for path, node in graph.nodes():
+        if node.kernel and node.kernel.hot_spot and node.kernel.unsupported_reason:
+            paths.setdefault(node.kernel.unsupported_reason, []).append(path)
+    if not paths:
+        return
+    report = "; ".join(
+        f"{first}{f' and {len(others)} more' if others else ''}: {reason}" for reason, (first, *others) in paths.items()
+    )
+    if required:
+        raise CapabilityError(f'kernels="pallas" cannot be met. {report}. Use kernels="auto" to run them on XLA.')
+    warn(f"Some nodes run on XLA, which is slower. {report}.")
+
+
+def _plan_block(block: Block, problem: Problem, sampled: int) -> Block:
+    nodes = []
+    for node in block:
+        if isinstance(node.op, KeepSampled):
+            problem = replace(problem, tokens=sampled)
+        nodes.append(replace(node, kernel=node.op.kernel(node, problem)))
+    return replace(block, nodes=tuple(nodes))

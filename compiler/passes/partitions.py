@@ -1,0 +1,101 @@
+"""Infers from each op's sharding rule which of a block's values are sharded along the `tensor` axis.
+
+The rules tie values into groups, such as an MLP's gate, up and activation. A group is sharded if every node that
+touches it has a rule for that, and replicated otherwise. The residual stream is always replicated.
+"""
+
+from dataclasses import dataclass, field
+
+from compiler.ir.graph import Block, Node, streams
+from compiler.ir.mesh import MeshShape
+from compiler.ir.op import Partition
+from compiler.ir.types import State, Value
+
+type Rule = tuple[Node, Partition]
+
+
+@dataclass(eq=False)
+class Group:
+    """Values that are sharded together, or not at all."""
+
+    values: set[Value] = field(default_factory=set)
+    rules: list[Rule] = field(default_factory=list)
+    parts: int = 1
+    """How many different shards there are. With fewer KV heads than devices, neighbours repeat one."""
+
+    @property
+    def sizes(self) -> set[int]:
+        """Of the sharded dimension, in each value."""
+        return {_leading_size(value) for value in self.values}
+
+    @property
+    def divides(self) -> bool:
+        return all(size % self.parts == 0 for size in self.sizes)
+
+
+def sharded_groups(block: Block, mesh: MeshShape) -> list[Group]:
+    rules = [(node, rule) for node in block for rule in node.op.sharding(node, mesh) if rule.axis == "tensor"]
+    group_of = _groups([(node, rule) for node, rule in rules if rule.values])
+    taken = {node.name for node, rule in rules if not rule.values}
+    chosen: list[Group] = []
+    for groups in _tied_by_needs(group_of):
+        names = [node.name for group in groups for node, _ in group.rules]
+        # A matmul can shard its inputs or its outputs, but not both.
+        free = len(set(names)) == len(names) and taken.isdisjoint(names)
+        if free and all(
+            _has_all_rules(block, group, groups) and _count_parts(group, groups, mesh.tensor) for group in groups
+        ):
+            chosen += groups
+            taken.update(names)
+    return chosen
+
+
+def _groups(rules: list[Rule]) -> dict[Value, Group]:
+    group_of: dict[Value, Group] = {}
+    for node, rule in rules:
+        merged = Group(set(rule.values), [(node, rule)])
+        for group in dict.fromkeys(group_of[value] for value in rule.values if value in group_of):
+            merged.values |= group.values
+            merged.rules += group.rules
+        group_of |= dict.fromkeys(merged.values, merged)
+    return group_of
+
+
+def _tied_by_needs(group_of: dict[Value, Group]) -> list[list[Group]]:
+    """Queries go with their keys and values. Groups with state come first, as they save the most memory."""
+    ties = {group: [group] for group in group_of.values()}
+    for group in ties:
+        for needed in (group_of[rule.needs] for _, rule in group.rules if rule.needs):
+            if ties[needed] is not ties[group]:
+                tie = ties[group] + ties[needed]
+                ties.update(dict.fromkeys(tie, tie))
+    distinct = list({id(tie): tie for tie in ties.values()}.values())
+    return sorted(distinct, key=lambda tie: not any(isinstance(v.type, State) for group in tie for v in group.values))
+
+
+def _has_all_rules(block: Block, group: Group, tied: list[Group]) -> bool:
+    covered = {(node.name, value) for each in tied for node, rule in each.rules for value in (*rule.values, rule.needs)}
+    for value in group.values:
+        producer = block.producer(value)
+        nodes = [*block.consumers(value), *([producer] if producer else [])]
+        if value in streams((*block.inputs, *block.outputs)) or any(
+            (node.name, value) not in covered for node in nodes
+        ):
+            return False
+    return True
+
+
+def _count_parts(group: Group, tied: list[Group], devices: int) -> bool:
+    """Sets `parts`, and returns whether the group can be cut into so many."""
+    needed = {rule.needs for each in tied for _, rule in each.rules if rule.needs in group.values}
+    counts = {min(devices, _leading_size(value)) for value in needed if value}
+    # Repeated shards would be counted twice in a sum, or attend to the wrong keys.
+    if not counts or any(rule.all_reduce or rule.needs for _, rule in group.rules):
+        counts.add(devices)
+    group.parts = counts.pop()
+    can_pad = len(group.sizes) == 1 and all(rule.paddable for _, rule in group.rules)
+    return not counts and (group.divides or can_pad)
+
+
+def _leading_size(value: Value) -> int:
+    return value.type.shardable if isinstance(value.type, State) else value.shape[0]

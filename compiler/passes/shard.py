@@ -1,0 +1,142 @@
+"""Tensor and expert parallelism: the pass that turns a model's graph into the graph of one device of a mesh."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from compiler.errors import CapabilityError, warn
+from compiler.ir.graph import Block, Graph, Node
+from compiler.ir.mesh import AXES, MeshShape, Shard
+from compiler.ir.op import Op, Partition
+from compiler.ir.rewrite import rewrite, sole_producer
+from compiler.ir.types import Value
+from compiler.ir.weights import Parameter, Weight
+from compiler.ops.collectives import AllReduce
+from compiler.ops.elementwise import Add
+from compiler.passes.partitions import sharded_groups
+from compiler.weights.formats import FORMATS
+from pallas_kernels.matmul.problem import ALIGNMENT
+
+_LEAST_ALIGNED_SHARE = 8 * ALIGNMENT  # Below this, padding for the matmul kernel would waste over an eighth.
+
+
+class _Share(NamedTuple):
+    """Of every `whole` entries of a dimension, a device holds `own`."""
+
+    own: int
+    whole: int
+    copies: int = 1
+
+
+def shard(graph: Graph) -> Graph:
+    if graph.mesh.size == 1:
+        return graph
+    _check_sizes(graph)
+    sharded = graph.map_blocks(lambda block: rewrite(_shard_block(block, graph.mesh), _merge_all_reduces))
+    replicated = [path for path, state in sharded.states().items() if not state.sharded]
+    if replicated and graph.mesh.tensor > 1:
+        others = f" and {len(replicated) - 1} more" if len(replicated) > 1 else ""
+        warn(f"mesh: the equations of {replicated[0]}{others} mix heads, so every device along `tensor` has them all")
+    return sharded
+
+
+def _shard_block(block: Block, mesh: MeshShape) -> Block:
+    applied: dict[str, list[tuple[Partition, _Share]]] = {node.name: [] for node in block}
+    inputs = {value: value for value in block.inputs}
+    for group in sharded_groups(block, mesh) if mesh.tensor > 1 else ():
+        size = min(group.sizes)
+        share = _Share(1, group.parts, mesh.tensor // group.parts)
+        if len(group.sizes) == 1 and all(rule.paddable for _, rule in group.rules):
+            share = _Share(_padded_share(size, mesh.tensor), size)
+        for node, rule in group.rules:
+            applied[node.name].append((rule, share))
+        for value in group.values & inputs.keys():
+            state = value.state
+            inputs[value] = replace(value, type=state.shard(state.shardable // group.parts))
+    for node in block:
+        for rule in node.op.sharding(node, mesh):
+            if not rule.values and getattr(mesh, rule.axis) > 1:
+                applied[node.name].append((rule, _own_share(node, rule, getattr(mesh, rule.axis))))
+    nodes = [each for node in block for each in _shard_node(block, node, applied[node.name])]
+    return block.relinked(inputs=list(inputs.values()), nodes=nodes)
+
+
+def _padded_share(size: int, devices: int) -> int:
+    share = -(-size // devices)
+    return share if share < _LEAST_ALIGNED_SHARE else -(-share // ALIGNMENT) * ALIGNMENT
+
+
+def _own_share(node: Node, rule: Partition, devices: int) -> _Share:
+    """For a rule that shards only a node's weights."""
+    if not rule.paddable:
+        return _Share(1, devices)
+    role, dimension = next(iter(rule.weights.items()))
+    size = node.weights[role].sources[0].shape[dimension]
+    if not node.weights[role].experts:
+        return _Share(_padded_share(size, devices), size)
+    grain = max(FORMATS[weight.format].block_size for _, weight in node.roles)
+    return _Share(grain * -(-size // (grain * devices)), size)  # Experts are aligned as they are loaded.
+
+
+def _shard_node(block: Block, node: Node, applied: list[tuple[Partition, _Share]]) -> list[Node]:
+    """The node and its collective, if any. Their types are stale until the block is linked."""
+    op, weights = node.op, node.weights
+    for rule, share in applied:
+        op = rule.op or op
+        for role, dimension in rule.weights.items():
+            if role in weights:
+                weights[role] = _shard_weight(weights[role], rule, dimension, share)
+        for role in weights.keys() & rule.unrepeated:
+            # The first device's share is the whole, which leaves zeros to the others.
+            weights[role] = _shard_weight(weights[role], rule, len(weights[role].sources[0].shape) - 1, _Share(1, 1))
+    node = replace(node, op=op, roles=tuple(weights.items()))
+    collective = _collective([rule for rule, _ in applied])
+    return _followed_by(block, node, collective) if collective else [node]
+
+
+def _shard_weight(weight: Weight, rule: Partition, dimension: int, share: _Share) -> Weight:
+    def part(source: Parameter) -> Parameter:
+        shape, whole = list(source.shape), source.shape[dimension]
+        shape[dimension] = whole // share.whole * share.own
+        shards = (*source.shards, Shard(dimension, rule.axis, whole, share.copies))
+        return replace(source, shape=tuple(shape), shards=shards)
+
+    return replace(weight, sources=tuple(map(part, weight.sources)))
+
+
+def _collective(rules: list[Partition]) -> Op | None:
+    for rule in rules:
+        if rule.all_reduce:
+            summed = {each.axis for each in rules if each.all_reduce}
+            return AllReduce(tuple(axis for axis in AXES if axis in summed), rule.all_reduce)
+    return next((rule.then for rule in rules if rule.then), None)
+
+
+def _followed_by(block: Block, node: Node, collective: Op) -> list[Node]:
+    """The collective takes over the node's result."""
+    local = Value(block.fresh_name(f"{node.result.name}.local"), node.result.type)
+    suffix = "sum" if isinstance(collective, AllReduce) else "gather"
+    name = block.fresh_name(f"{node.name}{'_' if '/' in node.name else '/'}{suffix}")
+    return [replace(node, results=(local,)), Node(name, collective, (local,), node.results)]
+
+
+def _merge_all_reduces(total: Node, block: Block) -> Sequence[Node] | None:
+    """Branches that run side by side, such as shared and routed experts, are added up before one all-reduce."""
+    terms = [term for value in total.inputs if (term := sole_producer(block, value, AllReduce))]
+    if not isinstance(total.op, Add) or len(terms) != 2 or terms[0].op != terms[1].op:
+        return None
+    return _followed_by(block, total.remade(inputs=[term.inputs[0] for term in terms]), terms[0].op)
+
+
+def _check_sizes(graph: Graph) -> None:
+    """Heads and experts cannot be padded. The sizes that an error offers suit every layer."""
+    rules = [(path, rule) for path, node in graph.nodes() for rule in node.op.sharding(node, graph.mesh)]
+    for axis, size in zip(AXES, graph.mesh, strict=True):
+        limits = [
+            (f"{rule.sizes[0]} of {path}", rule.sizes[1]) for path, rule in rules if rule.sizes and rule.axis == axis
+        ]
+        if misfit := next((what for what, sizes in limits if size not in sizes), None):
+            fitting = ", ".join(map(str, sorted(frozenset.intersection(*(sizes for _, sizes in limits)))))
+            raise CapabilityError(f"mesh: {axis}={size} cannot divide {misfit}; the sizes that work are {fitting}")
+    if graph.mesh.expert > 1 and all(rule.axis != "expert" for _, rule in rules):
+        warn("mesh: the spec has no experts, so devices along `expert` repeat each other's work")

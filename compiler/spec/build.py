@@ -1,0 +1,180 @@
+"""Spells a spec out as a graph, one plain node for each mathematical step. Making it fast is left to the passes."""
+
+from dataclasses import replace
+
+from compiler.ir.builder import BlockBuilder, Line
+from compiler.ir.graph import Block, Graph
+from compiler.ir.mesh import MeshShape
+from compiler.ir.types import ShapeError, Tensor, Value
+from compiler.ir.weights import Init, Parameter, Weight
+from compiler.ops.elementwise import Add, elementwise
+from compiler.ops.embed import Embed, step_input
+from compiler.ops.linear import BIAS_INIT, Linear
+from compiler.ops.norm import normalize
+from compiler.spec import ops, tree
+from compiler.spec.definitions import bundled_definitions
+from compiler.spec.equations import Reader, ReportedError
+from compiler.spec.faults import Faults, Place, show
+from compiler.spec.precision import assign_precision
+
+
+def build_graph(spec: tree.Spec, faults: Faults | None = None) -> Graph:
+    """For one device. Raises `SpecError` with every fault in the spec's shapes."""
+    reader = Reader(spec, Faults() if faults is None else faults)
+    builder = _Builder(spec, reader)
+    layers = ((f"layers.{index}", layer) for index, layer in enumerate(spec.layers))
+    blocks = [
+        (path, builder.block(path, steps)) for path, steps in (("input", spec.input), *layers, ("output", spec.output))
+    ]
+    reader.faults.raise_any()
+    graph = Graph(tuple(blocks), MeshShape())
+    return graph.with_blocks(block for _, block in blocks)
+
+
+class _Builder:
+    def __init__(self, spec: tree.Spec, reader: Reader) -> None:
+        self._spec, self._reader = spec, reader
+        self._built: dict[object, Block] = {}
+        self._faulty: set[ops.Op] = set()
+        self._table: Parameter | None = None
+
+    def block(self, path: str, steps: tree.Block) -> Block:
+        """Equal layers are read once."""
+        key = path.partition(".")[0], _without_paths(steps)
+        if key not in self._built:
+            self._path = path
+            self._results: set[str] = set()
+            x = Value("x", Tensor((self._spec.hidden,)))
+            self._block = BlockBuilder([] if path == "input" else [x])
+            try:
+                result = self._steps(steps, x)
+                if path == "input":
+                    self._check_width(result, [*tree.uses_in(steps)][-1].place, "`input`")
+            except ReportedError:
+                return Block((), (), ())
+            self._built[key] = assign_precision(self._block.finish(result), self._results)
+        return self._built[key]
+
+    def _steps(self, steps: tree.Block, x: Value) -> Value:
+        for step in steps:
+            match step:
+                case tree.Use():
+                    x = self._use(step, x)
+                case tree.Residual(body):
+                    x = self._add(x, self._steps(body, x), body)
+                case tree.Sum((first, *others)):
+                    total = self._steps(first, x)
+                    for branch in others:
+                        total = self._add(total, self._steps(branch, x), branch)
+                    x = total
+        return x
+
+    def _add(self, total: Value, term: Value, branch: tree.Block) -> Value:
+        """Sums are in float32, so rounding does not build up along the residual stream."""
+        last = [*tree.uses_in(branch)][-1]
+        if total.shape != term.shape:
+            self._reader.fault(
+                last.place, f"this gives {list(term.shape)}, which cannot be added to {list(total.shape)}"
+            )
+            raise ReportedError
+        line = Line(self._block, _name(last), "add")
+        return line.name_result(line.add(Add(), total, term))
+
+    def _use(self, use: tree.Use, x: Value) -> Value:
+        in_layer = self._path.startswith("layers.")
+        self._reader.use = use.path
+        try:
+            if use.op in self._faulty:
+                raise ReportedError
+            result = self._checked(use, x, in_layer=in_layer)
+        except ReportedError:
+            self._faulty.add(use.op)
+            if not in_layer:
+                raise
+            return x  # It has the shape that the result would have had, so the rest can still be checked.
+        self._results.add(result.name)
+        return result
+
+    def _checked(self, use: tree.Use, x: Value, *, in_layer: bool) -> Value:
+        states = len(self._block.latest_states)
+        line = Line(self._block, _name(use))
+        try:
+            result = line.name_result(self._op(use.op, line, x))
+        except ShapeError as error:
+            self._reader.fault(use.place, f"`{use.op.op}`: {error}")
+            raise ReportedError from None
+        place = use.place
+        if isinstance(use.op, ops.Defined) and use.op.op in self._spec.definitions:
+            place = self._spec.definitions[use.op.op].equations[-1].place
+        if not (isinstance(result, Value) and isinstance(result.type, Tensor) and len(result.shape) == 1):
+            self._reader.fault(place, f"an op must give a vector for each token, such as [hidden], not {show(result)}")
+            raise ReportedError
+        if in_layer:
+            self._check_width(result, place, "an op of a layer")
+        elif len(self._block.latest_states) > states:
+            self._reader.fault(
+                use.place, f"`{use.op.op}` keeps state, so it belongs in a layer; move it under `layer_types`"
+            )
+            raise ReportedError
+        return result
+
+    def _check_width(self, result: Value, place: Place, what: str) -> None:
+        if result.shape != (self._spec.hidden,):
+            message = f"{what} must give [hidden], which is [{self._spec.hidden}], not {list(result.shape)}"
+            self._reader.fault(place, message)
+            raise ReportedError
+
+    def _op(self, op: ops.Op, line: Line, x: Value) -> object:
+        match op:
+            case ops.Embedding():
+                return self._embedding(op, line)
+            case ops.LearnedPositions():
+                table = line.parameter("weight", (self._spec.context, *x.shape), Init(0.0, x.tensor.size**-0.5))
+                rows = line.add(Embed(), step_input(line, "position"), weight=Weight((table,)))
+                return line.add(Add(), x, rows)
+            case ops.Scale():
+                return elementwise(line, "multiply", x, op.by)
+            case ops.SoftCap():
+                return elementwise(line, "soft_cap", x, op.at)
+            case ops.Norm():
+                return normalize(line, x, op, centered=op.op == "layer_norm")
+            case ops.Attention() | ops.Mlp() | ops.Moe():
+                return self._reader.built_in(op, line, x)
+            case ops.LmHead():
+                return self._lm_head(op, line, x)
+            case ops.Defined():
+                definition = self._spec.definitions.get(op.op) or bundled_definitions()[op.op]
+                return self._reader.run(definition, op.fields, line, x)
+
+    def _embedding(self, op: ops.Embedding, line: Line) -> Value:
+        width = op.width or self._spec.hidden
+        tied = any(isinstance(use.op, ops.LmHead) and use.op.tied for use in tree.uses_in(self._spec.output))
+        table = line.parameter("weight", (self._spec.vocab, width), Init(0.0, width**-0.5 if tied else 1.0))
+        self._table = replace(table, path=f"/input.{table.path}")
+        return line.add(Embed(vocab_parallel=True), step_input(line, "token"), weight=Weight((table,)))
+
+    def _lm_head(self, op: ops.LmHead, line: Line, x: Value) -> Value:
+        vocab, size = self._spec.vocab, x.tensor.size
+        assert self._table is not None, "`input` starts with the embedding"
+        if op.tied and self._table.shape != (vocab, size):
+            raise ShapeError(f"it is tied to rows of {self._table.shape[1]}, but its input is {list(x.shape)}")
+        matrix = self._table if op.tied else line.parameter("weight", (vocab, size), Init(0.0, size**-0.5))
+        bias = line.vector("bias", (vocab,), BIAS_INIT) if op.bias else None
+        return line.add(Linear(dtype="float32", is_lm_head=True), x, weight=Weight((matrix,)), bias=bias)
+
+
+def _name(use: tree.Use) -> str:
+    return use.path.rpartition(".")[2]
+
+
+def _without_paths(steps: tree.Block) -> object:
+    def stripped(step: tree.Use | tree.Residual | tree.Sum) -> object:
+        match step:
+            case tree.Use():
+                return _name(step), step.op
+            case tree.Residual(body):
+                return "residual", _without_paths(body)
+            case tree.Sum(branches):
+                return "sum", tuple(map(_without_paths, branches))
+
+    return tuple(map(stripped, steps))
