@@ -10,24 +10,26 @@ from collections import Counter
 import numpy as np
 
 import compiler
-from compiler.engine.cache_manager import Memory
+from compiler.engine.cache_manager import CacheManager
+from compiler.engine.messages import Request
 from compiler.engine.scheduler import Scheduler
-from compiler.engine.sequence import Sequence
 
 
 def microseconds_per_step(rows: int, waiting: int) -> float:
     plan = compiler.lower("gpt-oss-20b", kernels="pallas", max_sequences=rows).cache_plan
-    scheduler = Scheduler(Memory(plan, Counter(), prefix_cache=True), Counter(), step_tokens=4096, scoring_tokens=1)
-    for prompt in np.random.default_rng(0).integers(0, 200_000, (rows + waiting, 64)).tolist():
-        scheduler.add(Sequence(prompt, 1024, compiler.Sampling()))
+    cache = CacheManager(plan, Counter(), prefix_caching=True)
+    scheduler = Scheduler(cache, Counter(), step_tokens=4096, scoring_tokens=1)
+    prompts = np.random.default_rng(0).integers(0, 200_000, (rows + waiting, 64)).tolist()
+    for index, prompt in enumerate(prompts):
+        scheduler.add(Request(index, prompt, max_length=1024))
     times = []
     for _ in range(20):
         began = time.perf_counter()
         for _ in range(plan.page_size):  # Every row starts one new page in this many steps.
-            step = scheduler.plan()
+            step = scheduler.schedule()
             assert step
-            for sequence, draws in zip(step.sequences, step.draws, strict=True):
-                sequence.tokens += [0] * len(draws)
+            for sequence, samples in zip(step.sequences, step.samples, strict=True):
+                sequence.tokens += [0] * len(samples)
                 sequence.pending = 0
         times.append((time.perf_counter() - began) / plan.page_size)
     return 1e6 * statistics.median(times)

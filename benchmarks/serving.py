@@ -29,7 +29,9 @@ def exactly(tokens: int) -> compiler.Sampling:
 
 
 def report(model: compiler.Model) -> None:
-    print(f"warm_up: {seconds(model.warm_up):.1f} s for {(programs := model.stats()['compilations'])} programs")
+    warm_up = seconds(model.warm_up)
+    programs = model.stats()["compilations"]
+    print(f"warm_up: {warm_up:.1f} s for {programs} programs")
 
     whole = seconds(model.generate, [prompt(1024)], exactly(256))
     print(f"256 tokens after a prompt of 1,024: {1e3 * whole / 256:.2f} ms a token, the prompt included")
@@ -44,7 +46,8 @@ def report(model: compiler.Model) -> None:
 
     print(f"a prompt of 120,000 tokens and 16 more: {seconds(model.generate, [prompt(120_000)], exactly(16)):.1f} s")
 
-    stats, peak = model.stats(), jax.devices()[0].memory_stats()["peak_bytes_in_use"]
+    stats = model.stats()
+    peak = jax.devices()[0].memory_stats()["peak_bytes_in_use"]
     print(f"peak memory: {(peak - stats['kv_bytes']) / 1e9:.2f} GB beside {stats['kv_bytes'] / 1e9:.1f} GB of KV")
     print(f"compilations since warm_up: {stats['compilations'] - programs}")
 

@@ -30,7 +30,7 @@ class Model(model.Model):
 
     def profile(self, folder: str | os.PathLike[str]) -> Profile:
         """A context manager. It writes an XLA trace of the calls inside it, and a report by spec path, to `folder`."""
-        return Profile(self.program, self._engine, Path(folder))
+        return Profile(self.program, self._loop, Path(folder))
 
 
 def explain(

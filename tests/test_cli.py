@@ -43,7 +43,7 @@ def test_the_interpreter_waits_for_a_worker_that_frees_its_model(tiny_gpt_oss):
 import threading, time, weakref, compiler
 model = compiler.compile({str(tiny_gpt_oss)!r}, kv_pages=4)
 held = weakref.ref(model._engine, lambda _: (time.sleep(1), print("freed by", threading.current_thread().name)))
-model._engine._post(lambda: time.sleep(0.2))
+model._loop._post(lambda: time.sleep(0.2))
 del model
 time.sleep(0.5)
 """

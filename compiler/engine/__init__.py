@@ -1,1 +1,1 @@
-"""Continuous batching over token ids: scheduling, the prefix cache, running steps and sampling."""
+"""Continuous batching over token ids: scheduling, prefix caching, running steps and sampling. It knows no text."""

@@ -1,118 +1,129 @@
-"""Gives sequences their slots, pages and rings, and takes them back."""
+"""Gives sequences their slots and their state of every kind, and does prefix caching across the kinds."""
 
 from collections import Counter
 
-from compiler.engine.pages import PagePool
-from compiler.engine.prefix import MISS, Hit, PrefixCache
 from compiler.engine.sequence import Sequence
+from compiler.state.kind import Prefix
+from compiler.state.pages import BlockTables
 from compiler.state.plan import CachePlan, pages_for
-from compiler.state.rows import PageMapping
+from compiler.state.sizing import KINDS
 
 
-class Memory:
-    def __init__(self, plan: CachePlan, counters: Counter[str], *, prefix_cache: bool) -> None:
-        self._plan, self._counters, self._reuse = plan, counters, prefix_cache
-        self.pool, *self.ring_pools = map(PagePool, plan.pages)
-        self.prefixes = PrefixCache(plan, self.pool, self.ring_pools)
+class CacheManager:
+    """It counts in tokens, and troubles the kinds only when a sequence crosses into another block."""
+
+    def __init__(self, plan: CachePlan, counters: Counter[str], *, prefix_caching: bool) -> None:
+        self.page_size = plan.page_size
+        self.tables = BlockTables(plan)
+        self.kinds = [kind(plan, self.tables, counters) for kind in KINDS]
+        self._counters = counters
+        self._prefix_caching = prefix_caching
         self._free_slots = list(reversed(range(plan.sequences)))
-        self._mappings: list[PageMapping] = []
-
-    def take_mappings(self) -> list[PageMapping]:
-        """The table entries made since the last call. The device must apply them before the next step."""
-        mappings, self._mappings = self._mappings, []
-        return mappings
 
     def admit(self, sequence: Sequence) -> bool:
-        """Give it a slot and pages for all its known tokens, if there are enough."""
+        """Give it a slot and the longest prefix that is cached, if there is room."""
         if not self._free_slots:
             return False
-        size = self._plan.page_size
-        hit = self.prefixes.look_up(sequence) if self._reuses(sequence) and not sequence.retried else MISS
-        missing = pages_for(len(sequence.tokens), size) - len(hit.pages)
-        if missing + sum(not self.pool.references(page) for page in hit.pages) > self.pool.available:
+        prefix = self._look_up(sequence)
+        blocks = pages_for(len(sequence.tokens), self.page_size)
+        if not all(kind.can_admit(prefix, blocks) for kind in self.kinds):
             return False
-        self.pool.retain(hit.pages)
         sequence.slot = self._free_slots.pop()
-        sequence.pages = hit.pages + [self.pool.allocate() for _ in range(missing)]
-        sequence.labelled, sequence.shared = len(hit.pages), len(hit.pages) * size
-        self._map(sequence, 0, 0, sequence.pages)
-        self._resume(sequence, hit)
+        origins = [kind.restore(sequence.slot, prefix, blocks) for kind in self.kinds]
+        sequence.origin = max(origins) * self.page_size
+        sequence.shared = prefix.matched * self.page_size
+        sequence.computed = prefix.resume * self.page_size
+        sequence.allocated = sequence.published = sequence.trimmed = sequence.computed
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+            if sequence.computed:
+                self._counters.update(prefix_hits=1, cached_tokens=sequence.computed)
         return True
 
-    def grow(self, sequence: Sequence, end: int) -> bool:
-        """Make room for its first `end` tokens, unless the shared pool has run out."""
-        size = self._plan.page_size
-        needed = pages_for(end, size)
-        if (missing := needed - len(sequence.pages)) > 0:
-            if missing > self.pool.available:
+    def allocate(self, sequence: Sequence, tokens: int) -> bool:
+        """Make room for its first `tokens`, unless memory has run out."""
+        if tokens <= sequence.allocated:
+            return True
+        assert sequence.slot is not None
+        blocks = pages_for(tokens, self.page_size)
+        for kind in self.kinds:
+            if not kind.allocate(sequence.slot, blocks):
                 return False
-            sequence.pages += [self.pool.allocate() for _ in range(missing)]
-            self._map(sequence, 0, needed - missing, sequence.pages[-missing:])
-        if (missing := needed - sequence.ring_end) > 0:
-            for group, (ring, pool) in enumerate(zip(sequence.rings, self.ring_pools, strict=True), start=1):
-                while pool.available < missing:  # Pools have room for every ring; the rest is lent to checkpoints.
-                    self.prefixes.drop_oldest_checkpoint()
-                ring += [pool.allocate() for _ in range(missing)]
-                self._map(sequence, group, sequence.ring_end - sequence.origin // size, ring[-missing:])
-            sequence.ring_end += missing
+        sequence.allocated = blocks * self.page_size
         return True
 
     def publish(self, sequence: Sequence, start: int) -> None:
         """Offer what the step from `start` computes. A layer writes before it attends, so even this step may use it."""
-        size = self._plan.page_size
-        if not self._reuses(sequence):
+        if not self._is_cacheable(sequence):
             return
-        if (settled := self._settled(sequence)) > sequence.labelled:
-            self.prefixes.share_pages(sequence, settled)
+        boundary = self._settled_boundary(sequence)
+        if boundary * self.page_size > sequence.published:
+            self._publish(sequence, boundary)
         if start < sequence.prompt_length:
             # Later requests resume where this prompt parted from another, and where it ends.
-            for boundary in (sequence.shared // size, (sequence.prompt_length - 1) // size):
-                if start < boundary * size <= sequence.computed:
-                    self.prefixes.save_rings(sequence, boundary)
+            for boundary in (sequence.shared // self.page_size, (sequence.prompt_length - 1) // self.page_size):
+                if start < boundary * self.page_size <= sequence.computed:
+                    self._snapshot(sequence, boundary)
 
-    def turn_rings(self, sequence: Sequence) -> None:
-        """Let go of the pages that no later query sees. The step just planned reads them, so call this after it."""
-        if (settled := self._settled(sequence)) == sequence.turned:
-            return
-        ahead, sequence.turned = sequence.ring_end - settled, settled
-        for ring, history, pool in zip(sequence.rings, self._plan.history_pages, self.ring_pools, strict=True):
-            if (stale := len(ring) - ahead - history) > 0:
-                pool.release(ring[:stale])
-                del ring[:stale]
+    def trim(self, sequence: Sequence) -> None:
+        """Free what no later step reads. The step being scheduled may still read it, so call this afterwards."""
+        boundary = self._settled_boundary(sequence)
+        if boundary * self.page_size > sequence.trimmed:
+            assert sequence.slot is not None
+            for kind in self.kinds:
+                kind.trim(sequence.slot, boundary)
+            sequence.trimmed = boundary * self.page_size
 
     def release(self, sequence: Sequence, *, reply_ended: bool = False) -> None:
+        """Free its slot, and leave a snapshot for its next turn or its return from preemption."""
         assert sequence.slot is not None
-        if self._reuses(sequence):
-            boundary = min(sequence.computed, len(sequence.tokens) - reply_ended) // self._plan.page_size
-            self.prefixes.share_pages(sequence, boundary)
-            self.prefixes.save_rings(sequence, boundary)
-        for pages, pool in zip((sequence.pages, *sequence.rings), (self.pool, *self.ring_pools), strict=True):
-            pool.release(pages)
+        if self._is_cacheable(sequence):
+            # Whether a reply's last token has run depends on what was in flight, so it never counts.
+            known = len(sequence.tokens) - 1 if reply_ended else len(sequence.tokens)
+            boundary = min(sequence.computed, known) // self.page_size
+            self._publish(sequence, boundary)
+            self._snapshot(sequence, boundary)
+        for kind in self.kinds:
+            kind.release(sequence.slot)
         self._free_slots.append(sequence.slot)
-        sequence.slot, sequence.pages, sequence.rings = None, [], []
+        sequence.slot = None
 
-    def _resume(self, sequence: Sequence, hit: Hit) -> None:
-        sequence.ring_end, sequence.computed = hit.resume, hit.resume * self._plan.page_size
-        sequence.turned = hit.resume
-        sequence.origin = 0 if hit.rings else sequence.computed
-        sequence.rings = [list(ring) for ring in hit.rings or [[]] * len(self.ring_pools)]
-        for group, (ring, pool) in enumerate(zip(sequence.rings, self.ring_pools, strict=True), start=1):
-            pool.retain(ring)
-            self._map(sequence, group, hit.resume - len(ring), ring)
-        if hit.resume and self.ring_pools:
-            self._counters["checkpoint_restores" if hit.rings else "replays"] += 1
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed
-            self._counters.update(prefix_hits=int(hit.resume > 0), cached_tokens=sequence.computed)
+    def evict(self, sequence: Sequence) -> None:
+        """Make the prefix cache forget every prefix of its tokens."""
+        block_hashes = [sequence.hashes[block] for block in range(len(sequence.tokens) // self.page_size)]
+        for kind in self.kinds:
+            kind.evict(block_hashes)
 
-    def _settled(self, sequence: Sequence) -> int:
-        """The last page boundary before which the host knows every token. If the reply ends now, it is saved there."""
-        return min(sequence.computed, len(sequence.tokens)) // self._plan.page_size
+    def clear(self) -> None:
+        for kind in self.kinds:
+            kind.clear()
 
-    def _reuses(self, sequence: Sequence) -> bool:
-        return self._reuse and not sequence.scoring
+    def stats(self) -> dict[str, int]:
+        return {name: value for kind in self.kinds for name, value in kind.stats().items()}
 
-    def _map(self, sequence: Sequence, group: int, first: int, pages: list[int]) -> None:
+    def _look_up(self, sequence: Sequence) -> Prefix:
+        if sequence.retried or not self._is_cacheable(sequence):
+            return Prefix(sequence.hashes, matched=0, resume=0)
+        matched = (len(sequence.tokens) - 1) // self.page_size  # The last token must run, for its logits.
+        for kind in self.kinds:
+            matched = kind.match(sequence.hashes, matched)
+        candidates = (Prefix(sequence.hashes, matched, resume) for resume in range(matched, -1, -1))
+        return next(prefix for prefix in candidates if all(kind.can_resume(prefix) for kind in self.kinds))
+
+    def _publish(self, sequence: Sequence, boundary: int) -> None:
         assert sequence.slot is not None
-        table = self._plan.table(group, sequence.slot)
-        self._mappings += [PageMapping(table, entry, page) for entry, page in enumerate(pages, start=first)]
+        for kind in self.kinds:
+            kind.publish(sequence.slot, sequence.hashes, boundary)
+        sequence.published = boundary * self.page_size
+
+    def _snapshot(self, sequence: Sequence, boundary: int) -> None:
+        assert sequence.slot is not None
+        for kind in self.kinds:
+            kind.snapshot(sequence.slot, sequence.hashes, boundary)
+
+    def _settled_boundary(self, sequence: Sequence) -> int:
+        """The last boundary before which every token is computed and final. The reply cannot end earlier."""
+        return min(sequence.computed, len(sequence.tokens) - sequence.unconfirmed) // self.page_size
+
+    def _is_cacheable(self, sequence: Sequence) -> bool:
+        return self._prefix_caching and not sequence.request.scoring

@@ -10,14 +10,17 @@ from compiler.quoting import visible
 
 def sampler_bytes(program: Program) -> int:
     """What the engine holds for sampling: each bucket's logits, and the state of every sequence slot."""
-    programs, buckets = Programs(program), Buckets(program.cache_plan.sequences, program.options.step_tokens)
-    logits = [programs.abstract_handover(rows) for rows in {bucket.rows for bucket in buckets.sampling}]
+    programs = Programs(program)
+    buckets = Buckets(program.cache_plan.sequences, program.options.step_tokens)
+    logits = [programs.abstract_sampler_input(rows) for rows in {bucket.rows for bucket in buckets.sampling}]
     return bytes_per_device((programs.abstract_state(), logits))
 
 
 def check_memory(program: Program) -> None:
-    weights, kv = bytes_per_device(program.abstract_weights), bytes_per_device(program.abstract_kv)
-    sampler, devices = sampler_bytes(program), program._devices
+    weights = bytes_per_device(program.abstract_weights)
+    kv = bytes_per_device(program.abstract_kv)
+    sampler = sampler_bytes(program)
+    devices = program._devices
     free = devices.free_bytes()
     if weights + kv + sampler > free:
         remedy = "lower kv_pages or max_sequences" if weights < free else "use a larger device or a mesh"

@@ -13,11 +13,12 @@ import numpy as np
 from jax import lax
 
 from compiler.engine import sampler
+from compiler.engine.messages import Scores
 from compiler.engine.sampler import SamplerState
 from compiler.lower.program import Program, Weights
 from compiler.state.arrays import KV, map_pages
 from compiler.state.batch import Batch, advance, make_batch, owners
-from compiler.state.plan import BURST
+from compiler.state.plan import MULTI_STEP
 from compiler.state.rows import LAST_SAMPLED, Bucket
 
 MAPPINGS_PER_CALL = 4096
@@ -31,48 +32,45 @@ GPU_COMPILER_OPTIONS: dict[str, Any] = {
 }
 
 # For a matrix times one vector, YNNPACK is slower than XLA's own loop, and can stall for a scheduler tick each time.
-_ONE_ROW, _CPU_ONE_ROW_OPTIONS = Bucket(1, 1, decode=True), {"xla_cpu_experimental_ynn_fusion_type": ""}
+_ONE_ROW = Bucket(1, 1, decode=True)
+_CPU_ONE_ROW_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
 
 
-class Sampler(NamedTuple):
+class Sample(NamedTuple):
+    """The sampler alone, after a step of as many rows."""
+
     rows: int
     filters: bool
 
 
-class Burst(NamedTuple):
-    """Several decode steps, each with its sampling."""
+class MultiStep(NamedTuple):
+    """Multi-step decode: several forward passes in one launch, each with its sampling."""
 
     bucket: Bucket
     filters: bool
 
 
-class Handover(NamedTuple):
+class SamplerInput(NamedTuple):
     """What a step leaves for the sampler. It is donated to the next step of as many rows, so it never moves."""
 
     logits: jax.Array
-    knobs: jax.Array
+    metadata: jax.Array
     experts_touched: jax.Array
 
 
-class Scored(NamedTuple):
-    """What a scoring step gives for each of its tokens."""
-
-    logits: jax.Array | np.ndarray
-    hidden: jax.Array | np.ndarray
-    """`[blocks but the last, tokens, hidden]`."""
+type Key = Bucket | Sample | MultiStep | str
+"""Names a program. A bucket stands for its forward pass."""
 
 
-type Key = Bucket | Sampler | Burst | str
-
-
-def pack(batch: Batch, knobs: np.ndarray) -> np.ndarray:
+def pack(batch: Batch, metadata: np.ndarray) -> np.ndarray:
     """Each array from the host costs an upload of its own, so all travel as one."""
-    return np.concatenate([leaf.ravel() for leaf in jax.tree.leaves((batch, knobs))])
+    return np.concatenate([leaf.ravel() for leaf in jax.tree.leaves((batch, metadata))])
 
 
 class Programs:
     def __init__(self, program: Program) -> None:
-        self._program, self._devices = program, program._devices
+        self._program = program
+        self._devices = program._devices
         self._compiled: dict[Key, jax.stages.Compiled] = {}
 
     def __contains__(self, key: Key) -> bool:
@@ -90,7 +88,8 @@ class Programs:
         """Tracing holds the interpreter, but XLA compiles one program while the next is traced."""
         missing = [key for key in keys if key not in self._compiled]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            for job in [pool.submit(self._finish, key, self._lower(key)) for key in missing]:
+            jobs = [pool.submit(self._finish, key, self._lower(key)) for key in missing]
+            for job in jobs:
                 job.result()
 
     def _lower(self, key: Key) -> jax.stages.Lowered:
@@ -98,27 +97,32 @@ class Programs:
             return self._trace(key).lower()
 
     def _finish(self, key: Key, lowered: jax.stages.Lowered) -> None:
-        options = {"gpu": GPU_COMPILER_OPTIONS, "cpu": _CPU_ONE_ROW_OPTIONS if key == _ONE_ROW else None}
-        self._compiled[key] = lowered.compile(options.get(self._devices.first.platform))
+        platform = self._devices.first.platform
+        options: dict[str, Any] | None = None
+        if platform == "gpu":
+            options = GPU_COMPILER_OPTIONS
+        elif platform == "cpu" and key == _ONE_ROW:
+            options = _CPU_ONE_ROW_OPTIONS
+        self._compiled[key] = lowered.compile(options)
 
     def abstract_state(self) -> SamplerState:
         slots = self._program.cache_plan.sequences
         return SamplerState(self._shaped(slots), self._shaped(slots, self._program.spec.vocab, dtype=bool))
 
-    def abstract_handover(self, rows: int) -> Handover:
+    def abstract_sampler_input(self, rows: int) -> SamplerInput:
         logits = self._shaped(rows, self._program.spec.vocab, dtype=jnp.float32)
-        return Handover(logits, self._shaped(sampler.KNOBS, rows), self._shaped())
+        return SamplerInput(logits, self._shaped(sampler.METADATA_WORDS, rows), self._shaped())
 
     def _trace(self, key: Key) -> jax.stages.Traced:
         state = self.abstract_state()
         match key:
             case Bucket():
                 return self._trace_step(key)
-            case Burst():
-                return self._trace_burst(key)
-            case Sampler(rows, filters):
+            case MultiStep():
+                return self._trace_multi_step(key)
+            case Sample(rows, filters):
                 jitted = jax.jit(_named(key, sample), static_argnames="filters", donate_argnames="state")
-                return jitted.trace(self.abstract_handover(rows), state, filters=filters)
+                return jitted.trace(self.abstract_sampler_input(rows), state, filters=filters)
             case "map_pages":
                 tables = self._program.abstract_kv.tables
                 return jax.jit(map_pages, donate_argnums=0).trace(tables, self._shaped(MAPPINGS_PER_CALL, 3))
@@ -127,38 +131,46 @@ class Programs:
                 return jax.jit(mark_seen, donate_argnums=0).trace(state.seen, self._shaped(), row)
 
     def _trace_step(self, bucket: Bucket) -> jax.stages.Traced:
-        program, layout = self._program, self._layout(bucket)
+        program = self._program
+        layout = self._layout(bucket)
 
-        def step(weights: Weights, last: jax.Array, packed: jax.Array, kv: KV, _: Handover | None) -> tuple[KV, Any]:
-            batch, knobs = _unpack(packed, layout)
-            logits, kv, hidden, touched = program._run(weights, kv, _fed(batch, last, batch.tokens == LAST_SAMPLED))
-            return kv, Scored(logits, jnp.stack(hidden)) if bucket.every_logit else Handover(logits, knobs, touched)
+        def step(
+            weights: Weights, last: jax.Array, packed: jax.Array, kv: KV, _: SamplerInput | None
+        ) -> tuple[KV, Any]:
+            batch, metadata = _unpack(packed, layout)
+            batch = _with_last_sampled(batch, last, where=batch.tokens == LAST_SAMPLED)
+            logits, kv, hidden, touched = program._run(weights, kv, batch)
+            if bucket.every_logit:
+                return kv, Scores(logits, jnp.stack(hidden))
+            return kv, SamplerInput(logits, metadata, touched)
 
-        handover = None if bucket.every_logit else self.abstract_handover(bucket.rows)
+        sampler_input = None if bucket.every_logit else self.abstract_sampler_input(bucket.rows)
         return jax.jit(_named(bucket, step), donate_argnums=(3, 4), keep_unused=True).trace(
             program.abstract_weights,
             self.abstract_state().last,
             self._shaped(pack(*layout).size),
             program.abstract_kv,
-            handover,
+            sampler_input,
         )
 
-    def _trace_burst(self, key: Burst) -> jax.stages.Traced:
-        program, layout = self._program, self._layout(key.bucket)
+    def _trace_multi_step(self, key: MultiStep) -> jax.stages.Traced:
+        program = self._program
+        layout = self._layout(key.bucket)
 
-        def burst(weights: Weights, packed: jax.Array, kv: KV, state: SamplerState) -> tuple[Any, jax.Array]:
-            batch, knobs = _unpack(packed, layout)
+        def multi_step(weights: Weights, packed: jax.Array, kv: KV, state: SamplerState) -> tuple[Any, jax.Array]:
+            batch, metadata = _unpack(packed, layout)
 
-            def step(carry: tuple[KV, SamplerState], turn: jax.Array) -> tuple[Any, jax.Array]:
-                (kv, state), later = carry, turn > 0
-                now = advance(batch, turn, going=~later | (turn < sampler.draws_in(knobs)))
-                logits, kv, _, touched = program._run(
-                    weights, kv, _fed(now, state.last, later | (now.tokens == LAST_SAMPLED))
-                )
-                [picks], state = sample(Handover(logits, knobs, touched), state, filters=key.filters, turn=turn)
-                return (kv, state), picks
+            def step(carry: tuple[KV, SamplerState], iteration: jax.Array) -> tuple[Any, jax.Array]:
+                kv, state = carry
+                later = iteration > 0
+                now = advance(batch, iteration, going=~later | (iteration < sampler.sample_counts(metadata)))
+                now = _with_last_sampled(now, state.last, where=later | (now.tokens == LAST_SAMPLED))
+                logits, kv, _, touched = program._run(weights, kv, now)
+                sampler_input = SamplerInput(logits, metadata, touched)
+                [sampled], state = sample(sampler_input, state, filters=key.filters, iteration=iteration)
+                return (kv, state), sampled
 
-            return lax.scan(step, (kv, state), jnp.arange(BURST))
+            return lax.scan(step, (kv, state), jnp.arange(MULTI_STEP))
 
         arguments = (
             program.abstract_weights,
@@ -166,10 +178,12 @@ class Programs:
             program.abstract_kv,
             self.abstract_state(),
         )
-        return jax.jit(_named(key, burst), donate_argnums=(2, 3)).trace(*arguments)
+        return jax.jit(_named(key, multi_step), donate_argnums=(2, 3)).trace(*arguments)
 
     def _layout(self, bucket: Bucket) -> tuple[Batch, np.ndarray]:
-        return make_batch([], [], bucket, self._program.cache_plan), np.zeros((sampler.KNOBS, bucket.rows), np.int32)
+        return make_batch([], [], bucket, self._program.cache_plan), np.zeros(
+            (sampler.METADATA_WORDS, bucket.rows), np.int32
+        )
 
     def _shaped(self, *shape: int, dtype: Any = jnp.int32) -> Any:
         return self._devices.shaped(shape, dtype)
@@ -178,12 +192,16 @@ class Programs:
 def name_of(key: Key) -> str:
     """As profiles show it."""
     match key:
-        case Bucket(rows, tokens, decode, every_logit):
-            return f"decode_{rows}" if decode else f"{'score' if every_logit else 'prefill'}_{rows}x{tokens}"
-        case Burst(bucket, filters):
-            return f"burst_{bucket.rows}{'_filtered' * filters}"
-        case Sampler(rows, filters):
-            return f"sample_{rows}{'_filtered' * filters}"
+        case Bucket(decode=True):
+            return f"decode_{key.rows}"
+        case Bucket(every_logit=True):
+            return f"score_{key.rows}x{key.tokens}"
+        case Bucket():
+            return f"prefill_{key.rows}x{key.tokens}"
+        case MultiStep(bucket, filters):
+            return f"multi_step_{bucket.rows}_filtered" if filters else f"multi_step_{bucket.rows}"
+        case Sample(rows, filters):
+            return f"sample_{rows}_filtered" if filters else f"sample_{rows}"
         case _:
             return key
 
@@ -197,18 +215,20 @@ def _named(key: Key, function: Callable[..., Any]) -> Callable[..., Any]:
     return renamed
 
 
-def _fed(batch: Batch, last: jax.Array, where: jax.Array | np.ndarray) -> Batch:
+def _with_last_sampled(batch: Batch, last: jax.Array, where: jax.Array | np.ndarray) -> Batch:
     """Some tokens replaced by what their sequences sampled last."""
-    return replace(batch, tokens=jnp.where(where, last[batch.sequences[owners(batch)[0]]], batch.tokens))
+    row, _ = owners(batch)
+    return replace(batch, tokens=jnp.where(where, last[batch.sequences[row]], batch.tokens))
 
 
 def sample(
-    handover: Handover, state: SamplerState, *, filters: bool, turn: jax.Array | int = 0
+    sampler_input: SamplerInput, state: SamplerState, *, filters: bool, iteration: jax.Array | int = 0
 ) -> tuple[jax.Array, SamplerState]:
-    """Picks `[1, 3, rows]`: what `sampler.sample` gives, then the experts touched."""
+    """Sampled tokens `[1, 3, rows]`: the two rows of `sampler.sample`, then the experts touched."""
     with jax.named_scope("sampling"):
-        picks, state = sampler.sample(handover.logits, handover.knobs, state, filters=filters, turn=turn)
-        return jnp.concatenate([picks, jnp.full_like(picks[:1], handover.experts_touched)])[None], state
+        logits, metadata, experts_touched = sampler_input
+        sampled, state = sampler.sample(logits, metadata, state, filters=filters, iteration=iteration)
+        return jnp.concatenate([sampled, jnp.full_like(sampled[:1], experts_touched)])[None], state
 
 
 def mark_seen(seen: jax.Array, slot: jax.Array, row: jax.Array) -> jax.Array:

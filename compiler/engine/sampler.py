@@ -1,6 +1,6 @@
 """Samples on the device, each row by its own settings, without sorting the vocabulary."""
 
-from collections.abc import Sequence as Rows
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -8,15 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from compiler.engine.sequence import Sequence
-from compiler.frontend.request import Sampling
+from compiler.engine.messages import SamplingParams
 
 _RADIX_BITS = 4
-_NO_SLOT = 2**31 - 1
-SETTINGS = 7
-"""Words per request: two of the seed, top_k, then as floats temperature, top_p, min_p and the penalty."""
-KNOBS = 3 + SETTINGS
-"""Words per row: its slot, the number of its first draw, how many draws it makes, and its settings."""
+_INT32_MAX = 2**31 - 1
+
+# Sampling metadata is int32 `[METADATA_WORDS, rows]`. These are its words.
+_SLOT = 0
+_FIRST_SAMPLE = 1  # The index in the reply of the first token that the row samples.
+_SAMPLES = 2
+_SEED = slice(3, 5)
+_TOP_K = 5
+_FLOATS = slice(6, 10)  # The bits of the temperature, top_p, min_p and the repetition penalty.
+METADATA_WORDS = 10
+_PARAMS = slice(_SEED.start, METADATA_WORDS)  # These stay the same for a whole request.
+PARAMS_WORDS = METADATA_WORDS - _PARAMS.start
 
 
 class SamplerState(NamedTuple):
@@ -26,52 +32,60 @@ class SamplerState(NamedTuple):
     """`[slots, vocab]`: the tokens that a repetition penalty applies to."""
 
 
-def needs_filters(sampling: Sampling) -> bool:
-    truncates = bool(sampling.top_k) or sampling.top_p < 1 or sampling.min_p > 0
-    return sampling.repetition_penalty != 1 or (truncates and sampling.temperature > 0)
+def needs_filters(params: SamplingParams) -> bool:
+    truncates = bool(params.top_k) or params.top_p < 1 or params.min_p > 0
+    return params.repetition_penalty != 1 or (truncates and params.temperature > 0)
 
 
-def settings_of(sequence: Sequence) -> np.ndarray:
-    """The words that stay the same for a whole request."""
-    sampling, (high, low) = sequence.sampling, divmod(sequence.seed % 2**64, 2**32)
-    floats = np.array([sampling.temperature, sampling.top_p, sampling.min_p, sampling.repetition_penalty], np.float32)
-    return np.array([high, low, min(sampling.top_k or 0, _NO_SLOT), *floats.view(np.uint32)], np.uint32).view(np.int32)
+def encode_params(params: SamplingParams) -> np.ndarray:
+    """`[PARAMS_WORDS]`."""
+    assert params.seed is not None
+    seed_words = divmod(int(params.seed) % 2**64, 2**32)
+    top_k = min(params.top_k or 0, _INT32_MAX)
+    floats = np.array([params.temperature, params.top_p, params.min_p, params.repetition_penalty], np.float32)
+    return np.array([*seed_words, top_k, *floats.view(np.uint32)], np.uint32).view(np.int32)
 
 
-def make_knobs(slots: Rows[int], draws: Rows[range], settings: np.ndarray, rows: int) -> np.ndarray:
-    """`settings` has a row for each slot."""
-    knobs = np.zeros((KNOBS, rows), np.int32)
-    knobs[:3, : len(slots)] = slots, [each.start for each in draws], list(map(len, draws))
-    knobs[3:, : len(slots)] = settings[list(slots)].T
-    return knobs
+def make_metadata(slots: Sequence[int], samples: Sequence[range], params: np.ndarray, rows: int) -> np.ndarray:
+    """A step's sampling metadata, padded to `rows`. `params` is `[slots, PARAMS_WORDS]`."""
+    metadata = np.zeros((METADATA_WORDS, rows), np.int32)
+    used = metadata[:, : len(slots)]
+    used[_SLOT] = slots
+    used[_FIRST_SAMPLE] = [each.start for each in samples]
+    used[_SAMPLES] = list(map(len, samples))
+    used[_PARAMS] = params[list(slots)].T
+    return metadata
 
 
-def draws_in(knobs: jax.Array) -> jax.Array:
-    return knobs[2]
+def sample_counts(metadata: jax.Array) -> jax.Array:
+    return metadata[_SAMPLES]
 
 
 def sample(
-    logits: jax.Array, knobs: jax.Array, state: SamplerState, *, filters: bool, turn: jax.Array | int = 0
+    logits: jax.Array, metadata: jax.Array, state: SamplerState, *, filters: bool, iteration: jax.Array | int = 0
 ) -> tuple[jax.Array, SamplerState]:
-    """Returns `[2, rows]`: the tokens, and the bits of their log-probabilities under the raw logits.
+    """Gumbel-max sampling. Returns `[2, rows]`: the tokens, and the bits of their raw log-probabilities.
 
-    A row with any logit that is not finite gets NaN for its log-probability.
+    `iteration` counts within multi-step decode. A row with any logit that is not finite gets a NaN log-probability.
     """
-    slot = jnp.where(turn < draws_in(knobs), knobs[0], _NO_SLOT)  # A row that draws nothing changes no state.
-    draw, top_k = knobs[1] + turn, knobs[5, :, None]
-    temperature, top_p, min_p, penalty = lax.bitcast_convert_type(knobs[6:, :, None], jnp.float32)
+    # A row that samples nothing names a slot past the end, and so changes no state.
+    slot = jnp.where(iteration < sample_counts(metadata), metadata[_SLOT], _INT32_MAX)
+    reply_index = metadata[_FIRST_SAMPLE] + iteration
+    top_k = metadata[_TOP_K, :, None]
+    temperature, top_p, min_p, penalty = lax.bitcast_convert_type(metadata[_FLOATS, :, None], jnp.float32)
     scores = logits
     if filters:
         seen = state.seen.at[slot].get(mode="clip")
         scores = jnp.where(seen, jnp.where(scores > 0, scores / penalty, scores * penalty), scores)
         scores = jnp.where(_survivors(scores, temperature, top_k, top_p, min_p), scores, -jnp.inf)
 
-    def noise(seed: jax.Array, draw: jax.Array) -> jax.Array:
+    def row_noise(seed: jax.Array, index: jax.Array) -> jax.Array:
         key = jax.random.wrap_key_data(seed.astype(jnp.uint32), impl="threefry2x32")
-        return jax.random.gumbel(jax.random.fold_in(key, draw), logits.shape[1:], jnp.float32)
+        return jax.random.gumbel(jax.random.fold_in(key, index), logits.shape[1:], jnp.float32)
 
-    # The largest of logit / T + Gumbel noise is a draw from the softmax. Times T, that also covers T = 0.
-    tokens = jnp.argmax(scores + temperature * jax.vmap(noise)(knobs[3:5].T, draw), axis=1).astype(jnp.int32)
+    # The largest of logit / T + Gumbel noise is a sample of the softmax. Times T, that also covers T = 0.
+    noise = jax.vmap(row_noise)(metadata[_SEED].T, reply_index)
+    tokens = jnp.argmax(scores + temperature * noise, axis=1).astype(jnp.int32)
     normalizer = jax.nn.logsumexp(jnp.where(jnp.isfinite(logits), logits, jnp.nan), axis=1)
     logprobs = jnp.take_along_axis(logits, tokens[:, None], axis=1)[:, 0] - normalizer
     state = SamplerState(

@@ -1,110 +1,137 @@
-"""Decides what each step runs: the oldest sequences first, and new ones while tokens and memory last."""
+"""Continuous batching with chunked prefill: decides what each step runs, and takes in its results. It imports no JAX.
 
+The oldest sequences go first, and new ones are admitted while tokens and memory last.
+"""
+
+import math
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from compiler.engine.cache_manager import Memory
+from compiler.engine.cache_manager import CacheManager
+from compiler.engine.messages import Output, Request, Scores
 from compiler.engine.sequence import Sequence
-from compiler.state.plan import MOST_BURST_ROWS
+from compiler.state.plan import MAX_MULTI_STEP_ROWS
 from compiler.state.rows import LAST_SAMPLED, PageMapping, Row
 
 
 @dataclass
 class Step:
+    """The work of one launch."""
+
     sequences: list[Sequence] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
-    draws: list[range] = field(default_factory=list)
-    """For each row, which tokens of its reply it samples: none before its prompt is through, and several in a burst."""
+    samples: list[range] = field(default_factory=list)
+    """For each row, which tokens of its reply it samples: none inside its prompt, and several in multi-step decode."""
     tokens: int = 0
     admitted: list[Sequence] = field(default_factory=list)
     mappings: list[PageMapping] = field(default_factory=list)
 
     @property
     def scoring(self) -> bool:
-        return self.sequences[0].scoring
+        return self.sequences[0].request.scoring
+
+    @property
+    def forward_passes(self) -> int:
+        """More than one in multi-step decode."""
+        return max(1, *map(len, self.samples))
 
 
 class Scheduler:
-    """It plans ahead of the running step, so a sequence's newest token may exist on the device alone."""
+    """It schedules a step before the last one is committed, so a sequence's newest token may be on the device alone."""
 
     def __init__(
-        self, memory: Memory, counters: Counter[str], *, step_tokens: int, scoring_tokens: int, burst: int = 1
+        self, cache: CacheManager, counters: Counter[str], *, step_tokens: int, scoring_tokens: int, multi_step: int = 1
     ) -> None:
-        self.memory, self._counters = memory, counters
-        self._step_tokens, self._scoring_tokens, self._burst = step_tokens, scoring_tokens, burst
+        self.cache = cache
+        self._counters = counters
+        self._step_tokens = step_tokens
+        self._scoring_tokens = scoring_tokens
+        self._multi_step = multi_step
+        self.sequences: dict[int, Sequence] = {}
+        """The unfinished ones, by their requests' ids."""
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}  # Oldest first.
         self._scoring: Sequence | None = None
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, request: Request) -> None:
+        sequence = Sequence.of(request, self.cache.page_size)
+        self.sequences[request.id] = sequence
         self.waiting.append(sequence)
 
-    def plan(self) -> Step | None:
+    def abort(self, request_id: int) -> None:
+        if request_id in self.sequences:
+            self._finish(self.sequences[request_id])
+
+    def confirm(self, request_id: int, tokens: int, *, last: bool) -> None:
+        """See `Engine.confirm`."""
+        sequence = self.sequences.get(request_id)
+        if sequence is None:
+            return
+        sequence.unconfirmed -= tokens
+        if last:
+            del sequence.tokens[len(sequence.tokens) - sequence.unconfirmed :]
+            self._finish(sequence, reply_ended=True)
+        elif sequence in self.running:
+            self.cache.trim(sequence)
+
+    def recompute_all(self) -> None:
+        """Forget all keys and values. Running sequences compute theirs again, and go on."""
+        for sequence in reversed(list(self.running)):
+            if not sequence.request.scoring:  # That shares no page, and its caller has the first results already.
+                self._requeue(sequence)
+        self.cache.clear()
+
+    def schedule(self) -> Step | None:
         """The next step, which the caller must launch. None if all that is left is to wait for the last one."""
         step = Step()
         if not self._scoring and self._continue_running(step):
             self._admit_waiting(step)
         if self._scoring and not step.rows and self._scoring.computed < len(self._scoring.tokens):
-            self._schedule(step, self._scoring, self._scoring_tokens)  # Alone: the step returns every token's logits.
+            self._add_row(step, self._scoring, self._scoring_tokens)  # Alone: the step returns every token's logits.
         if not step.rows:
             return None
-        if step.tokens == len(step.rows) <= MOST_BURST_ROWS:
-            self._add_burst(step)
+        if step.tokens == len(step.rows) <= MAX_MULTI_STEP_ROWS:
+            self._extend_to_multi_step(step)
         for sequence in step.sequences:
-            self.memory.turn_rings(sequence)
-        step.mappings = self.memory.take_mappings()
+            self.cache.trim(sequence)
+        step.mappings = self.cache.tables.take()
         return step
 
-    def finish(self, sequence: Sequence, *, reply_ended: bool = False) -> None:
-        """A waiting sequence stays in the queue, and is dropped when it reaches the front."""
-        sequence.finished = True
-        if sequence is self._scoring:
-            self._scoring = None
-        if sequence in self.running:
-            del self.running[sequence]
-            self.memory.release(sequence, reply_ended=reply_ended)
+    def commit(self, step: Step, tokens: list[list[int]], logprobs: list[list[float]]) -> list[Output]:
+        """Take in what a step sampled. `tokens` and `logprobs` are `[forward passes, rows]`, and may be padded."""
+        outputs = []
+        for row, sequence in enumerate(step.sequences):
+            samples = len(step.samples[row])
+            if not samples or sequence.finished or sequence.end_reason:
+                continue
+            sequence.pending -= samples
+            for index in range(samples):
+                if sequence.end_reason or sequence.discard_pending:
+                    break
+                self._append(sequence, tokens[index][row], logprobs[index][row])
+            if sequence.end_reason or len(sequence.logprobs) >= sequence.request.output_interval:
+                outputs.append(sequence.take_output())
+        return outputs
 
-    def retry(self, sequence: Sequence) -> None:
-        """Compute it again without the prefix cache, which forgets its pages."""
-        if sequence in self.running:
-            self._requeue(sequence)
-        self.memory.prefixes.evict(sequence)
-        sequence.retried, sequence.discard_pending, sequence.cached_tokens = True, True, 0
-
-    def recompute_all(self) -> None:
-        """Forget all keys and values. Running sequences compute theirs again, and go on."""
-        for sequence in reversed(list(self.running)):
-            if not sequence.scoring:  # It shares no page, and its caller has the first results already.
-                self._requeue(sequence)
-        self.memory.prefixes.clear()
+    def commit_scores(self, step: Step, scores: Scores) -> list[Output]:
+        [sequence] = step.sequences
+        [row] = step.rows
+        if sequence.finished:
+            return []
+        if row.start + len(row.tokens) == len(sequence.tokens):
+            sequence.end_reason = "length"
+            self._finish(sequence)
+        return [Output(sequence.request.id, [], [], sequence.end_reason, scores=scores)]
 
     def _continue_running(self, step: Step) -> bool:
         """Returns whether memory sufficed for all."""
         before = len(self.running)
         for sequence in list(self.running):
-            if len(sequence.tokens) + sequence.pending >= sequence.limit or step.tokens == self._step_tokens:
+            if len(sequence.tokens) + sequence.pending >= sequence.max_length or step.tokens == self._step_tokens:
                 continue
-            while sequence in self.running and not self._schedule(step, sequence, self._step_tokens - step.tokens):
+            while sequence in self.running and not self._add_row(step, sequence, self._step_tokens - step.tokens):
                 self._preempt_youngest()
         return len(self.running) == before
-
-    def _add_burst(self, step: Step) -> None:
-        """Let each row go on for as long as its reply and the free pages allow."""
-        for index, (sequence, draws) in enumerate(zip(step.sequences, step.draws, strict=True)):
-            more = min(self._burst - 1, sequence.limit - len(sequence.tokens) - sequence.pending) if draws else 0
-            if more and self.memory.grow(sequence, sequence.computed + more):
-                sequence.computed += more
-                sequence.pending += more
-                step.draws[index] = range(draws.start, draws.stop + more)
-
-    def _preempt_youngest(self) -> None:
-        self._requeue(next(reversed(self.running)))
-        self._counters["preemptions"] += 1
-
-    def _requeue(self, sequence: Sequence) -> None:
-        del self.running[sequence]
-        self.memory.release(sequence)
-        self.waiting.appendleft(sequence)
 
     def _admit_waiting(self, step: Step) -> None:
         while self.waiting and step.tokens < self._step_tokens and not self._scoring:
@@ -112,29 +139,98 @@ class Scheduler:
             if sequence.finished:
                 self.waiting.popleft()
                 continue
-            if sequence.pending or not self.memory.admit(sequence):
+            if sequence.pending or sequence.unconfirmed or not self.cache.admit(sequence):
                 return
-            self.running[self.waiting.popleft()] = None
+            self.waiting.popleft()
+            self.running[sequence] = None
             sequence.discard_pending = False
-            if sequence.scoring:
+            if sequence.request.scoring:
                 self._scoring = sequence
             else:
                 step.admitted.append(sequence)
-                self._schedule(step, sequence, self._step_tokens - step.tokens)
+                self._add_row(step, sequence, self._step_tokens - step.tokens)
 
-    def _schedule(self, step: Step, sequence: Sequence, budget: int) -> bool:
+    def _add_row(self, step: Step, sequence: Sequence, token_budget: int) -> bool:
+        """Its next prefill chunk, or one token of decode. False if there is no memory for it."""
         start = sequence.computed
-        tokens = sequence.tokens[start : start + budget] or [LAST_SAMPLED]
-        if not self.memory.grow(sequence, start + len(tokens)):
+        tokens = sequence.tokens[start : start + token_budget] or [LAST_SAMPLED]
+        end = start + len(tokens)
+        if not self.cache.allocate(sequence, end):
             return False
         assert sequence.slot is not None
-        sequence.computed += len(tokens)
-        samples = sequence.computed >= len(sequence.tokens) and not sequence.scoring
-        sequence.pending += samples
+        sequence.computed = end
         step.sequences.append(sequence)
         step.rows.append(Row(sequence.slot, start, tokens, sequence.origin, sequence.shared))
-        draw = sequence.computed - sequence.prompt_length
-        step.draws.append(range(draw, draw + 1) if samples else range(0))
         step.tokens += len(tokens)
-        self.memory.publish(sequence, start)
+        if end >= len(sequence.tokens) and not sequence.request.scoring:
+            sequence.pending += 1
+            index = end - sequence.prompt_length
+            step.samples.append(range(index, index + 1))
+        else:
+            step.samples.append(range(0))
+        self.cache.publish(sequence, start)
         return True
+
+    def _extend_to_multi_step(self, step: Step) -> None:
+        """Let each row go on for as long as its reply and the free memory allow."""
+        for row, sequence in enumerate(step.sequences):
+            samples = step.samples[row]
+            more = min(self._multi_step - 1, sequence.max_length - len(sequence.tokens) - sequence.pending)
+            if samples and more and self.cache.allocate(sequence, sequence.computed + more):
+                sequence.computed += more
+                sequence.pending += more
+                step.samples[row] = range(samples.start, samples.stop + more)
+
+    def _append(self, sequence: Sequence, token: int, logprob: float) -> None:
+        if math.isnan(logprob):
+            self._fail_or_retry(sequence)
+            return
+        sequence.tokens.append(token)
+        sequence.logprobs.append(logprob)
+        if token in sequence.request.stop_token_ids:
+            sequence.end_reason = "stop"
+        elif len(sequence.tokens) == sequence.max_length:
+            sequence.end_reason = "length"
+        else:
+            return
+        if sequence.request.needs_confirmation:
+            sequence.max_length = len(
+                sequence.tokens
+            )  # It runs no more, but keeps its state: it may have ended earlier.
+        else:
+            self._finish(sequence, reply_ended=True)
+
+    def _fail_or_retry(self, sequence: Sequence) -> None:
+        """A NaN spreads to the earlier tokens of its chunk, whose pages are shared before anyone sees the logits.
+
+        So a sequence that took pages from the prefix cache may be sound, and gets a second run on pages of its own.
+        """
+        if sequence.shared:
+            if sequence in self.running:
+                self._requeue(sequence)
+            sequence.retried = True
+            sequence.discard_pending = True
+            sequence.cached_tokens = 0
+        else:
+            sequence.end_reason = "nonfinite"
+            self._finish(sequence)
+        self.cache.evict(sequence)
+
+    def _preempt_youngest(self) -> None:
+        self._requeue(next(reversed(self.running)))
+        self._counters["preemptions"] += 1
+
+    def _requeue(self, sequence: Sequence) -> None:
+        del self.running[sequence]
+        self.cache.release(sequence)
+        self.waiting.appendleft(sequence)
+
+    def _finish(self, sequence: Sequence, *, reply_ended: bool = False) -> None:
+        """A waiting sequence stays in the queue, and is dropped when it reaches the front."""
+        sequence.finished = True
+        del self.sequences[sequence.request.id]
+        if sequence is self._scoring:
+            self._scoring = None
+        if sequence in self.running:
+            del self.running[sequence]
+            self.cache.release(sequence, reply_ended=reply_ended)

@@ -1,55 +1,55 @@
-"""One request's tokens and its place in the cache."""
+"""A request inside the engine: its tokens, and how far each stage has come with them."""
 
-import hashlib
-from array import array
 from dataclasses import dataclass, field
 
-from compiler.frontend.request import Sampling
+from compiler.engine.messages import EndReason, Output, Request
+from compiler.state.pages import BlockHashes
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
+    request: Request
     tokens: list[int]
     """The prompt, then as much of the reply as the host has seen."""
-    limit: int
-    """The length at which it ends."""
-    sampling: Sampling
-    seed: int = 0
-    scoring: bool = False
-    """It wants the logits of its prompt, and no reply."""
+    hashes: BlockHashes
+    prompt_length: int
+    max_length: int
 
-    prompt_length: int = field(init=False)
+    computed: int = 0
+    """Tokens that launched steps have run, or that the prefix cache supplied."""
     pending: int = 0
     """Tokens that launched steps will sample."""
-    computed: int = 0
-    """Tokens that launched steps have run, or that the cache supplied."""
+    unconfirmed: int = 0
+    """Its last tokens, which may turn out to lie past the reply's end."""
+    logprobs: list[float] = field(default_factory=list)
+    """Of its last tokens, which no output has carried yet."""
     cached_tokens: int | None = None
+    end_reason: EndReason | None = None
     finished: bool = False
+    """It has left the scheduler. One that needs confirmation does so later than it ends."""
     retried: bool = False
     """Cached pages gave it NaN, so it now computes all of its own."""
     discard_pending: bool = False
     """Its pending tokens came from those pages."""
 
     slot: int | None = None
-    pages: list[int] = field(default_factory=list)
-    rings: list[list[int]] = field(default_factory=list)
-    """For each window, the pages that lead up to page number `ring_end`."""
-    ring_end: int = 0
-    turned: int = 0
-    """The page boundary at which the rings last let pages go."""
     origin: int = 0
     shared: int = 0
     """See `Row` for these two."""
-    labelled: int = 0
-    """How many of its pages it has offered to the prefix cache."""
-    _labels: list[bytes] = field(default_factory=list)
+    allocated: int = 0
+    published: int = 0
+    trimmed: int = 0
+    """How many tokens, in whole blocks, the cache manager has done each of these three for."""
 
-    def __post_init__(self) -> None:
-        self.prompt_length = len(self.tokens)
+    @classmethod
+    def of(cls, request: Request, page_size: int) -> "Sequence":
+        tokens = list(request.prompt)
+        return cls(request, tokens, BlockHashes(tokens, page_size), len(tokens), request.max_length)
 
-    def label(self, page: int, page_size: int) -> bytes:
-        """A digest of all tokens up to the end of a page."""
-        while (done := len(self._labels)) <= page:
-            words = array("i", self.tokens[done * page_size : (done + 1) * page_size]).tobytes()
-            self._labels.append(hashlib.blake2b(self._labels[-1] + words if done else words, digest_size=16).digest())
-        return self._labels[page]
+    def take_output(self) -> Output:
+        logprobs = self.logprobs
+        self.logprobs = []
+        tokens = self.tokens[len(self.tokens) - len(logprobs) :]
+        if self.request.needs_confirmation:
+            self.unconfirmed += len(tokens)
+        return Output(self.request.id, tokens, logprobs, self.end_reason, self.cached_tokens or 0)

@@ -1,53 +1,75 @@
-"""Gathers one request's reply, and decides where it ends."""
+"""Makes pieces and a completion of one request's outputs."""
 
-from compiler.frontend.detokenizer import Transcript
-from compiler.frontend.request import Completion, FinishReason, Piece, Sampling
+from collections.abc import Iterator
+
+from compiler.engine.messages import EndReason, Output, Request
+from compiler.frontend.detokenizer import Detokenizer
+from compiler.frontend.request import Completion, Piece, Sampling
 from compiler.frontend.tokenizer import Tokenizer
 
 
 class Reply:
-    def __init__(
-        self, tokenizer: Tokenizer, prompt: list[int], sampling: Sampling, *, chat: bool, streamed: bool
-    ) -> None:
-        backend = tokenizer.require_backend("Sampling.stop") if sampling.stop else tokenizer.backend
-        self._transcript = backend and Transcript(backend, prompt, sampling.stop or (), chat=chat)
-        self._end_tokens = frozenset() if sampling.ignore_eos else tokenizer.eos_token_ids
-        self._sampling, self._streamed = sampling, streamed
+    """It serves either `pieces`, or `add` and then `completion`, which makes the text in one go."""
+
+    def __init__(self, tokenizer: Tokenizer, request: Request, sampling: Sampling, *, chat: bool) -> None:
+        self.request = request
+        self.sampling = sampling
+        self.end_reason: EndReason | None = None
         self._tokens: list[int] = []
         self._logprobs: list[float] = []
-        self._pieces: list[Piece] = []
-        self._transcribed = 0
-        self.finish_reason: FinishReason | None = None
+        self._cached_tokens = 0
+        self._detokenizer: Detokenizer | None = None
+        self._stop_finder: Detokenizer | None = None
+        """A second one, since it runs ahead of the reader on another thread."""
+        if tokenizer.backend:
+            self._detokenizer = Detokenizer(tokenizer.backend, request.prompt, sampling.stop or (), chat=chat)
+        if sampling.stop:
+            backend = tokenizer.require_backend("Sampling.stop")
+            self._stop_finder = Detokenizer(backend, request.prompt, sampling.stop, chat=chat)
 
-    def add(self, token: int, logprob: float, *, last: bool) -> Piece | None:
-        """Returns the new piece of a streamed reply."""
-        self._tokens.append(token)
-        self._logprobs.append(logprob)
-        self.finish_reason = "stop" if token in self._end_tokens else "length" if last else None
-        if (
-            self._streamed or self._sampling.stop
-        ):  # Otherwise text is made once, at the end and off the engine's thread.
-            self._transcribe()
-        return self._pieces[-1] if self._streamed else None
+    def find_stop(self, output: Output) -> int | None:
+        """How many of the output's tokens it takes to complete a stop string, if they do."""
+        assert self._stop_finder is not None
+        for count, (token, last) in enumerate(_marking_last(output), start=1):
+            self._stop_finder.push(self._without_stop_token([token]), last=last)
+            if self._stop_finder.stopped:
+                return count
+        return None
 
-    def completion(self, cached_tokens: int) -> Completion:
-        if self._transcribed < len(self._tokens):
-            self._transcribe()
+    def add(self, output: Output) -> None:
+        self._tokens += output.tokens
+        self._logprobs += output.logprobs
+        self._cached_tokens = output.cached_tokens
+        self.end_reason = output.end_reason
+
+    def pieces(self, output: Output) -> list[Piece]:
+        """One for each token."""
+        self.add(output)
+        return [self._piece([token], last=last) for token, last in _marking_last(output)]
+
+    def completion(self) -> Completion:
+        whole = self._piece(self._tokens, last=True)
         return Completion(
-            text="".join(piece.text for piece in self._pieces),
+            text=whole.text,
             tokens=self._tokens,
-            logprobs=self._logprobs if self._sampling.logprobs else None,
-            finish_reason=self.finish_reason or "length",
-            cached_tokens=cached_tokens,
-            reasoning="".join(piece.reasoning for piece in self._pieces),
+            logprobs=self._logprobs if self.sampling.logprobs else None,
+            finish_reason="stop" if self.end_reason == "stop" else "length",
+            cached_tokens=self._cached_tokens,
+            reasoning=whole.reasoning,
         )
 
-    def _transcribe(self) -> None:
-        tokens, self._transcribed = self._tokens[self._transcribed :], len(self._tokens)
-        text = reasoning = ""
-        if self._transcript:
-            spoken = tokens[:-1] if self.finish_reason == "stop" else tokens
-            text, reasoning = self._transcript.push(spoken, last=self.finish_reason is not None)
-            if self._transcript.stops.found:
-                self.finish_reason = "stop"
-        self._pieces.append(Piece(text, tokens, reasoning))
+    def _piece(self, tokens: list[int], *, last: bool) -> Piece:
+        if not self._detokenizer:
+            return Piece("", tokens)
+        text, reasoning = self._detokenizer.push(self._without_stop_token(tokens), last=last)
+        return Piece(text, tokens, reasoning)
+
+    def _without_stop_token(self, tokens: list[int]) -> list[int]:
+        return tokens[:-1] if tokens and tokens[-1] in self.request.stop_token_ids else tokens
+
+
+def _marking_last(output: Output) -> Iterator[tuple[int, bool]]:
+    """Each token, and whether it completes the reply."""
+    complete = output.end_reason in ("stop", "length")
+    for count, token in enumerate(output.tokens, start=1):
+        yield token, complete and count == len(output.tokens)

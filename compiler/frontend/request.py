@@ -37,8 +37,10 @@ class Sampling:
 
     def __post_init__(self) -> None:
         stop = as_python_scalar(self.stop)
-        if isinstance(stop, str | list):
-            object.__setattr__(self, "stop", (stop,) if isinstance(stop, str) else tuple(stop))
+        if isinstance(stop, str):
+            object.__setattr__(self, "stop", (stop,))
+        elif isinstance(stop, list):
+            object.__setattr__(self, "stop", tuple(stop))
         for name, (wanted, is_valid) in _RULES.items():
             value = as_python_scalar(getattr(self, name))
             if not is_valid(value):

@@ -1,1 +1,1 @@
-"""The KV cache on the device: its groups, its arrays, and the batch that addresses them."""
+"""The state that sequences keep between steps: a module for each kind, its arrays, and the batch that addresses it."""

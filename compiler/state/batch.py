@@ -36,12 +36,13 @@ def mapping_room(bucket: Bucket, plan: CachePlan) -> int:
 
 
 def make_batch(rows: Sequence[Row], mappings: Sequence[PageMapping], bucket: Bucket, plan: CachePlan) -> Batch:
-    tokens, fields = np.zeros(bucket.tokens, np.int32), np.zeros((6, bucket.rows), np.int32)
+    tokens = np.zeros(bucket.tokens, np.int32)
+    fields = np.zeros((6, bucket.rows), np.int32)
     if rows:
         sequences, starts, chunks, origins, shared = zip(*rows, strict=True)
         counts = list(map(len, chunks))
-        firsts = list(itertools.accumulate(counts, initial=0))
-        tokens[: firsts.pop()] = list(itertools.chain.from_iterable(chunks))
+        *firsts, total = itertools.accumulate(counts, initial=0)
+        tokens[:total] = list(itertools.chain.from_iterable(chunks))
         fields[:, : len(rows)] = firsts, counts, starts, sequences, origins, shared
     return Batch(tokens, fields, pad_mappings(mappings, mapping_room(bucket, plan)), bucket)
 
@@ -56,7 +57,7 @@ def pad_mappings(mappings: Sequence[PageMapping], room: int) -> np.ndarray:
 def advance(batch: Batch, steps: jax.Array, going: jax.Array) -> Batch:
     """A decode batch `steps` later. Rows that are no longer `going` become padding."""
     first, count, start, *rest = jnp.asarray(batch.rows)
-    return replace(batch, rows=jnp.stack([first, count * going, start + steps, *rest]))
+    return replace(batch, rows=jnp.stack([first, jnp.where(going, count, 0), start + steps, *rest]))
 
 
 def pad_tokens(batch: Batch, multiple: int) -> Batch:
@@ -88,14 +89,22 @@ def owners(batch: Batch) -> tuple[jax.Array, jax.Array]:
 
 def locate(batch: Batch, tables: jax.Array, plan: CachePlan) -> Addresses:
     first, count, start, sequence, origin, shared = jnp.asarray(batch.rows)
-    token, (row, live) = jnp.arange(len(batch.tokens)), owners(batch)
+    token = jnp.arange(len(batch.tokens))
+    row, live = owners(batch)
     positions = jnp.where(live, (start - first)[row] + token, 0)
-    rows, slots = [], []
+    rows = []
+    slots = []
     for group in range(len(plan.pages)):
-        # A ring counts positions from its origin, so the kernel never looks for the history that a replay lacks.
-        skipped, written = (origin, live) if group else (jnp.zeros_like(origin), live & (positions >= shared[row]))
+        if group == 0:
+            skipped = jnp.zeros_like(origin)
+            written = live & (positions >= shared[row])
+        else:
+            # A sliding window counts from its origin, so the kernel never looks for the history that a replay lacks.
+            skipped = origin
+            written = live
         table = plan.table(group, 0) + sequence
-        rows.append(jnp.stack([first, count, jnp.where(count > 0, start + count - skipped, 0), table], axis=1))
+        length = jnp.where(count > 0, start + count - skipped, 0)
+        rows.append(jnp.stack([first, count, length, table], axis=1))
         entry, offset = jnp.divmod(positions - skipped[row], plan.page_size)
         slots.append(jnp.where(written, tables[table[row], entry] * plan.page_size + offset, -1))
     sampled = token[: batch.bucket.tokens] if batch.bucket.every_logit else jnp.maximum(first + count - 1, 0)

@@ -7,6 +7,7 @@ from compiler.quoting import quote
 from compiler.state.batch import Batch, make_batch
 from compiler.state.plan import CachePlan, pages_for
 from compiler.state.rows import Bucket, PageMapping, Row
+from compiler.state.sliding_window import history_pages
 from compiler.token_ids import as_python_scalar, as_token_ids, is_integer
 
 
@@ -18,7 +19,8 @@ class ManualBatches:
     """
 
     def __init__(self, plan: CachePlan, vocab: int) -> None:
-        self._plan, self._vocab = plan, vocab
+        self._plan = plan
+        self._vocab = vocab
         self._held: dict[int, range] = {}
         """By row, its pages of the shared pool."""
         self._overwritten_by: dict[int, int] = {}
@@ -74,15 +76,22 @@ def _is_list(value: object) -> bool:
 
 
 def _mappings(row: Row, rows: int, plan: CachePlan) -> list[PageMapping]:
-    end, size = row.start + len(row.tokens), plan.page_size
+    end = row.start + len(row.tokens)
+    size = plan.page_size
     if end > plan.context:
         raise RequestError(f"row {row.sequence} reaches {end} tokens, past the context of {plan.context}; shorten it")
     mappings = []
     for group, window in enumerate((None, *plan.windows)):
-        own = _ring_share(row.sequence, group, plan) if window else _pool_share(row.sequence, rows, plan.pages[0])
-        oldest = max(row.start - window + 1, 0) // size if window else 0
-        if (needed := pages_for(end, size) - oldest) > len(own):
-            remedy = "feed it in shorter chunks, or raise step_tokens" if window else "raise kv_pages"
+        if window:
+            own = _sliding_window_share(row.sequence, window, plan)
+            oldest = max(row.start - window + 1, 0) // size
+            remedy = "feed it in shorter chunks, or raise step_tokens"
+        else:
+            own = _pool_share(row.sequence, rows, plan.pages[0])
+            oldest = 0
+            remedy = "raise kv_pages"
+        needed = pages_for(end, size) - oldest
+        if needed > len(own):
             raise RequestError(f"row {row.sequence} of {rows} needs {needed} pages, but has {len(own)}; {remedy}")
         entries = range(pages_for(row.start, size), pages_for(end, size))
         mappings += [PageMapping(plan.table(group, row.sequence), entry, own[entry % len(own)]) for entry in entries]
@@ -91,7 +100,8 @@ def _mappings(row: Row, rows: int, plan: CachePlan) -> list[PageMapping]:
 
 def _first_page(row: int, pages: int) -> int:
     """Rows start at 0, 1/2, 1/4, 3/4, 1/8... of the pool, so a new row only shortens another's share at its end."""
-    return int(f"{row:032b}"[::-1], 2) * pages >> 32
+    bits_reversed = int(f"{row:032b}"[::-1], 2)
+    return bits_reversed * pages // 2**32
 
 
 def _pool_share(row: int, rows: int, pages: int) -> range:
@@ -100,9 +110,13 @@ def _pool_share(row: int, rows: int, pages: int) -> range:
     return range(starts[row], min(later, default=pages))
 
 
-def _ring_share(row: int, group: int, plan: CachePlan) -> range:
-    """A ring for every row, and room for a chunk of `step_tokens` for as many as the pool allows."""
-    ring, chunk = plan.history_pages[group - 1] + 2, pages_for(plan.step_tokens, plan.page_size)
-    spare = plan.pages[group] - plan.sequences * ring
-    first, last = (index * ring + min(index * chunk, spare) for index in (row, row + 1))
-    return range(first, last)
+def _sliding_window_share(row: int, window: int, plan: CachePlan) -> range:
+    """A window's pages for every row, and room for a chunk of `step_tokens` for as many as the pool allows."""
+    per_row = history_pages(window, plan.page_size) + 2
+    chunk = pages_for(plan.step_tokens, plan.page_size)
+    spare = plan.pages[plan.group_of(window)] - plan.sequences * per_row
+
+    def first_page(index: int) -> int:
+        return index * per_row + min(index * chunk, spare)
+
+    return range(first_page(row), first_page(row + 1))

@@ -1,33 +1,17 @@
-"""Which layers share a block table, and how many pages each group has. It imports no JAX.
+"""The cache's layout: which layers share a block table, and how many pages each such group has. It imports no JAX.
 
-Group 0 keeps every token, in pages from the shared pool. Each further group serves the layers of one small window:
-a sequence holds a ring of its pages, which takes a page in at the front as it lets one go at the back.
+Group 0 is the paged KV cache, which keeps every token. Each further group is the sliding-window cache of one window.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 
-LARGEST_RING_WINDOW = 1024
-"""Rings are set aside for every sequence slot. Past this window, drawing on the shared pool wastes less."""
-
-CHECKPOINTS_PER_SEQUENCE = 3
-
-BURST, MOST_BURST_ROWS = 4, 8
-"""A GPU decodes a few rows faster than the host can launch steps, so one launch runs a burst of them."""
+MULTI_STEP = 4
+"""Multi-step decode: a GPU decodes a few rows faster than the host can launch steps, so one launch runs this many."""
+MAX_MULTI_STEP_ROWS = 8
 
 
 def pages_for(tokens: int, page_size: int) -> int:
     return -(-tokens // page_size)
-
-
-def ring_windows(windows: Iterable[int | None], context: int) -> tuple[int, ...]:
-    """The window of each group after the first."""
-    return tuple(sorted({window for window in windows if window and window < min(context, LARGEST_RING_WINDOW + 1)}))
-
-
-def ring_pages(window: int, page_size: int) -> int:
-    return pages_for(window + page_size - 1, page_size)
 
 
 @dataclass(frozen=True)
@@ -39,17 +23,13 @@ class CachePlan:
     pages: tuple[int, ...]
     """The size of each group's pool."""
     windows: tuple[int, ...] = ()
+    """The window of each group after the first."""
     replay: int = 0
-    """How many tokens must run again before every ring is right. A ring layer delays that by `window - 1`."""
+    """How many tokens must run again to rebuild the sliding-window cache from nothing."""
 
     @property
     def table_width(self) -> int:
         return pages_for(self.longest, self.page_size)
-
-    @cached_property
-    def history_pages(self) -> tuple[int, ...]:
-        """For each window, how many pages back a query at a page boundary sees."""
-        return tuple(ring_pages(window, self.page_size) - 1 for window in self.windows)
 
     @property
     def longest(self) -> int:
@@ -59,5 +39,5 @@ class CachePlan:
     def group_of(self, window: int | None) -> int:
         return 1 + self.windows.index(window) if window in self.windows else 0
 
-    def table(self, group: int, sequence: int) -> int:
-        return group * self.sequences + sequence
+    def table(self, group: int, slot: int) -> int:
+        return group * self.sequences + slot

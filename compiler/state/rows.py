@@ -15,7 +15,7 @@ class Row(NamedTuple):
     start: int
     tokens: Sequence[int]
     origin: int = 0
-    """The position at which its rings begin. It is past 0 after a replay."""
+    """The position at which its sliding-window cache begins. It is past 0 after a replay."""
     shared: int = 0
     """Its first `shared` tokens are in pages that others read too, and are not written there again."""
 

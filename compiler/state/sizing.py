@@ -1,29 +1,25 @@
-"""Divides device memory among the cache's groups."""
+"""Names the kinds of state, and divides device memory among them. It imports no JAX."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from compiler.errors import CapabilityError
+from compiler.state.kind import Allowance, StateKind
 from compiler.state.kv_cache import KVCache
-from compiler.state.plan import (
-    BURST,
-    CHECKPOINTS_PER_SEQUENCE,
-    MOST_BURST_ROWS,
-    CachePlan,
-    pages_for,
-    ring_pages,
-    ring_windows,
-)
+from compiler.state.paged import PagedKV
+from compiler.state.plan import CachePlan, pages_for
+from compiler.state.sliding_window import SlidingWindowCache, replay_tokens, sliding_windows
 
-_CHECKPOINT_SHARE = 0.05
-_MOST_PAGES = 2**22
+KINDS: tuple[type[StateKind], ...] = (PagedKV, SlidingWindowCache)
+"""They are sized from the last to the first, which takes what is left."""
+
+_TABLE_ENTRY_BYTES = 4
 
 
 class Budget(NamedTuple):
     size: int
     rings_included: bool = True
-    """Whether rings and block tables come out of it, or only the shared pool."""
+    """Whether the sliding-window cache and the block tables come out of it, or only the paged KV cache."""
 
 
 def plan_cache(
@@ -38,36 +34,19 @@ def plan_cache(
     kv_pages: int | None,
     checkpoints: bool,
 ) -> CachePlan:
-    """Rings get all that they can ever need. Unless `kv_pages` is given, the shared pool gets the rest of `budget`."""
-    windows = ring_windows((cache.window for cache in caches), context)
-    delays = [cache.window - 1 for cache in caches if cache.window and cache.window in windows]
-    plan = CachePlan(page_size, context, sequences, step_tokens, (), windows, replay=1 + sum(delays) if delays else 0)
-    page_bytes = [0] * (1 + len(windows))
+    """`caches` has an entry for each layer. `checkpoints` leaves room for what prefix caching keeps."""
+    layer_windows = sliding_windows((cache.window for cache in caches), context)
+    windows = tuple(sorted(set(layer_windows)))
+    plan = CachePlan(page_size, context, sequences, step_tokens, (), windows, replay_tokens(layer_windows))
+    groups = range(1 + len(windows))
+    page_bytes = [0 for _ in groups]
     for cache in caches:
         page_bytes[plan.group_of(cache.window)] += page_size * cache.bytes_per_token(itemsizes)
 
-    def bytes_of(ring_groups: list[int]) -> int:
-        return sum(pages * size for pages, size in zip(ring_groups, page_bytes[1:], strict=True))
-
-    rings = [ring_pages(window, page_size) for window in windows]
-    affordable = int(max(budget.size, 0) * _CHECKPOINT_SHARE) // max(bytes_of(rings), 1)
-    saved = min(CHECKPOINTS_PER_SEQUENCE * sequences, max(affordable, CHECKPOINTS_PER_SEQUENCE)) * checkpoints
-    # During a step, a row holds the pages of its chunk beside those of its ring.
-    chunks = step_tokens // page_size + MOST_BURST_ROWS * pages_for(2 * BURST, page_size)
-    pools = [sequences * (ring + 1) + chunks + saved * (ring - 1) for ring in rings]
-    if kv_pages is None:
-        fixed = bytes_of(pools) + 4 * len(page_bytes) * sequences * pages_for(context, page_size)
-        left = budget.size - fixed * budget.rings_included
-        wanted = min(_MOST_PAGES, (sequences + checkpoints) * pages_for(context, page_size))
-        kv_pages = min(wanted, left // max(page_bytes[0], 1))
-        if budget.size <= 0:
-            raise CapabilityError(
-                "the weights leave no room on the device; free its memory, or use a larger one or a mesh"
-            )
-        if kv_pages < 1:
-            raise CapabilityError(
-                f"the KV cache needs {(fixed + page_bytes[0]) / 1e9:.2f} GB for {sequences} sequences, but "
-                f"{budget.size / 1e9:.2f} GB is free beside the weights; lower max_sequences or step_tokens, "
-                "or free device memory"
-            )
-    return replace(plan, pages=(kv_pages, *pools))
+    table_bytes = _TABLE_ENTRY_BYTES * len(groups) * sequences * pages_for(context, page_size)
+    pools: dict[int, int] = {}
+    for kind in reversed(KINDS):
+        taken = table_bytes + sum(pages * page_bytes[group] for group, pages in pools.items())
+        left = budget.size - taken if budget.rings_included else budget.size
+        pools |= kind.pool_sizes(plan, Allowance(budget.size, taken, left, page_bytes, kv_pages, checkpoints))
+    return replace(plan, pages=tuple(pools[group] for group in groups))

@@ -13,7 +13,7 @@ import compiler
 from compiler.environment import join_processes
 from compiler.weights.extraction import Extraction
 from tests.reference.agreement import SMALL
-from tests.runtime.checks import greedy
+from tests.runtime.checks import greedy, numbering_tokenizer, spelled
 
 PROMPTS = [list(range(start, start + 17)) for start in (0, 30, 60)]
 
@@ -29,13 +29,24 @@ def work(folder, mesh, pause):
     time.sleep(pause)
     stream.close()
     batch += model.generate([PROMPTS[1] + batch[1].tokens], greedy(9))
+
+    model._tokenizer = numbering_tokenizer(model.program.spec.vocab)
+    stopping = greedy(40, stop=spelled(batch[0].tokens[:5]))
+    for piece in model.stream(PROMPTS[0], stopping):
+        streamed += piece.tokens
+        time.sleep(pause / 4)
+    batch[:0] = model.generate(PROMPTS[:2], [stopping, greedy(9)])
+    assert (len(batch[0].tokens), batch[0].finish_reason) == (5, "stop")
     results = {"streamed": streamed, "batch": list(map(dataclasses.asdict, batch))}
     return model, results | {"logits": model.logits(PROMPTS[2])[-1].tolist()}
 
 
 if __name__ == "__main__":
     join_processes()
-    own, report, read, parts = jax.process_index(), [], Extraction.read, []
+    own = jax.process_index()
+    report = []
+    parts = []
+    read = Extraction.read
     Extraction.read = lambda *arguments: parts.append(read(*arguments)) or parts[-1]
     for folder, mesh in json.loads(sys.argv[1]):
         model, results = work(folder, mesh, pause=own / 5)

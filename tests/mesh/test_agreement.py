@@ -49,7 +49,7 @@ def test_mxfp4_experts_agree_with_transformers(tiny_gpt_oss, mesh):
 
 def test_batching_rings_prefixes_and_preemption(tmp_path, monkeypatch):
     """Three blocks of MXFP4 leave the fourth device none, and the vocabulary does not divide either."""
-    monkeypatch.setattr(runner, "BURSTING_PLATFORMS", {"cpu"})
+    monkeypatch.setattr(runner, "MULTI_STEP_PLATFORMS", {"cpu"})
     folder = tiny.gpt_oss(layers=2, heads=4, width=96, experts=4, top_k=2, vocab=389).write(tmp_path)
     options = SMALL | {"kv_pages": 20, "max_sequences": 3, "step_tokens": 16}
     model, unpaged = compiler.compile(folder, **options, mesh={"tensor": 4, "expert": 2}), Unpaged(None, folder)

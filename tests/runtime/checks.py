@@ -3,8 +3,10 @@
 from collections import Counter
 
 import numpy as np
+import tokenizers
 
 from compiler import Sampling
+from compiler.frontend.tokenizer import Tokenizer
 
 
 def greedy(max_tokens, **more):
@@ -13,6 +15,17 @@ def greedy(max_tokens, **more):
 
 def random_tokens(seed, count):
     return np.random.default_rng(seed).integers(0, 384, count).tolist()
+
+
+def spelled(tokens):
+    return "".join(f"<{token}>" for token in tokens)
+
+
+def numbering_tokenizer(vocab):
+    """It decodes tokens as `spelled` does."""
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({spelled([token]): token for token in range(vocab)}, []))
+    backend.decoder = tokenizers.decoders.Fuse()
+    return Tokenizer(backend)
 
 
 def logprob_error(unpaged, prompt, done):
@@ -25,15 +38,16 @@ def assert_exact(unpaged, prompt, done):
 
 
 def assert_pages_accounted_for(scheduler):
-    """Each page has exactly the references that sequences and checkpoints hold, and all others can be allocated."""
-    memory = scheduler.memory
-    holders = [[sequence.pages, *sequence.rings] for sequence in scheduler.running]
-    holders += [[[], *rings] for rings in memory.prefixes.checkpoints.values()]
-    for group, pool in enumerate([memory.pool, *memory.ring_pools]):
+    """Each page has exactly the references that sequences and snapshots hold, and all others can be allocated."""
+    paged, sliding = scheduler.cache.kinds
+    slots = [sequence.slot for sequence in scheduler.running]
+    assert sorted(slots + scheduler.cache._free_slots) == list(range(paged._plan.sequences))
+    assert sorted(slots) == sorted(paged._pages) == sorted(sliding._held)
+    holders = [[paged._pages[slot], *sliding._held[slot].pages] for slot in slots]
+    holders += [[[], *snapshot] for snapshot in sliding._snapshots.values()]
+    for group, pool in enumerate([paged._pool, *sliding._pools]):
         assert pool._references == Counter(page for held in holders for page in held[group])
         assert sorted([*pool._references, *pool._free, *pool._idle]) == list(range(pool._untouched))
-    slots = [sequence.slot for sequence in scheduler.running] + memory._free_slots
-    assert sorted(slots) == list(range(memory._plan.sequences))
 
 
 def assert_idle(model):

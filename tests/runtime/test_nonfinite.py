@@ -45,10 +45,10 @@ def compiled(folder, **options):
     return compiler.compile(folder / "spec.yaml", folder, dtype="float16", kernels="xla", **sizes | options)
 
 
-@pytest.fixture(scope="module", params=["single steps", pytest.param("bursts", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["single steps", pytest.param("multi-step", marks=pytest.mark.slow)])
 def model(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runner, "BURSTING_PLATFORMS", {"cpu", "gpu"} if request.param == "bursts" else set())
+        patch.setattr(runner, "MULTI_STEP_PLATFORMS", {"cpu", "gpu"} if request.param == "multi-step" else set())
         return compiled(tmp_path_factory.mktemp("overflow"))
 
 
@@ -83,9 +83,14 @@ def test_neighbours_finish_even_if_they_shared_its_pages(model):
 
 
 def test_a_request_that_was_cancelled_before_its_logits_poisons_no_other(model, monkeypatch):
-    engine = model._engine
+    scheduler = model._engine.scheduler
+
+    def end_without_evicting(sequence):
+        sequence.end_reason = "length"
+        scheduler.abort(sequence.request.id)
+
     with monkeypatch.context() as patch:
-        patch.setattr(engine, "_fail_or_retry", lambda sequence: engine._end(engine._calls[sequence]))
+        patch.setattr(scheduler, "_fail_or_retry", end_without_evicting)
         model.generate([[3, *PREFIX, OVERFLOWS]])
     prompt = [3, *PREFIX, 8]
     first, second = (model.generate([prompt], greedy(9))[0] for _ in range(2))

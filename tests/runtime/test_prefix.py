@@ -9,7 +9,7 @@ from tests.runtime.checks import assert_exact, assert_idle, greedy, logprob_erro
 
 
 def ask(model, unpaged, prompt, max_tokens=6):
-    """The completion, and how its rings came back."""
+    """The completion, and how its sliding-window cache came back."""
     before = model.stats()
     [done] = model.generate([prompt], greedy(max_tokens))
     assert_exact(unpaged, prompt, done)
@@ -17,7 +17,7 @@ def ask(model, unpaged, prompt, max_tokens=6):
     return done, [name for name in ("checkpoint_restores", "replays") if model.stats()[name] > before[name]]
 
 
-def test_a_repeat_restores_the_checkpoint_at_the_prompts_end(model, unpaged):
+def test_a_repeat_restores_the_snapshot_at_the_prompts_end(model, unpaged):
     prompt = random_tokens(100, 48)
     assert ask(model, unpaged, prompt)[0].cached_tokens == 0
     for other in range(4):
@@ -26,7 +26,7 @@ def test_a_repeat_restores_the_checkpoint_at_the_prompts_end(model, unpaged):
         assert (done.cached_tokens, how) == (44, ["checkpoint_restores"])
 
 
-def test_a_fork_replays_and_leaves_a_checkpoint_for_the_next(model, unpaged):
+def test_a_fork_replays_and_leaves_a_snapshot_for_the_next(model, unpaged):
     stem = random_tokens(110, 41)
     ask(model, unpaged, stem + random_tokens(111, 30))
     done, how = ask(model, unpaged, stem + random_tokens(112, 9))
@@ -36,8 +36,8 @@ def test_a_fork_replays_and_leaves_a_checkpoint_for_the_next(model, unpaged):
 
 
 def test_a_replay_that_is_too_short_is_caught(model, unpaged, monkeypatch):
-    prefixes = model._engine.scheduler.memory.prefixes
-    monkeypatch.setattr(prefixes, "_plan", dataclasses.replace(prefixes._plan, replay=8))
+    _, sliding = model._engine.scheduler.cache.kinds
+    monkeypatch.setattr(sliding, "_plan", dataclasses.replace(sliding._plan, replay=8))
     stem = random_tokens(120, 40)
     model.generate([stem + [1] * 30], greedy(1))
     [done] = model.generate([[*stem, 2]], greedy(4))

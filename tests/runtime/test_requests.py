@@ -104,7 +104,7 @@ def test_an_abandoned_stream_gives_its_pages_back(model, unpaged, closed):
 def test_a_stream_can_be_collected_while_the_engine_is_locked(model, unpaged):
     stream = model.stream(random_tokens(3, 10), greedy(140))
     next(stream)
-    with model._engine._handover:
+    with model._loop._lock:
         del stream
     assert_still_works(model, unpaged)
 
@@ -135,16 +135,17 @@ def test_a_thread_that_outlives_the_main_one_with_64_bit_jax(windowed):
 
 def interfere(model, monkeypatch, trouble):
     """Cause trouble right after the third step from now is launched."""
-    launch, steps = model._engine.executor.launch, []
+    run = model._engine.runner.run
+    steps = []
 
     def troubled(step):
-        result = launch(step)
+        result = run(step)
         steps.append(step)
         if len(steps) == 3:
             trouble()
         return result
 
-    monkeypatch.setattr(model._engine.executor, "launch", troubled)
+    monkeypatch.setattr(model._engine.runner, "run", troubled)
 
 
 def test_ctrl_c_loses_nothing(model, unpaged, monkeypatch):
@@ -160,7 +161,7 @@ def test_ctrl_c_loses_nothing(model, unpaged, monkeypatch):
 
 def test_a_failed_step_reaches_the_caller_and_loses_nothing(model, unpaged, monkeypatch):
     def fail():
-        model._engine.executor._kv.tables.delete()
+        model._engine.runner._kv.tables.delete()
         raise MemoryError("out of device memory")
 
     interfere(model, monkeypatch, fail)

@@ -5,22 +5,22 @@ import pytest
 
 from compiler import Sampling
 from compiler.engine import sampler
-from compiler.engine.sequence import Sequence
+from compiler.engine.messages import SamplingParams
 from tests.runtime.checks import greedy, random_tokens
 
 LOGITS = np.array([0.3, 2.0, -1.0, 1.2, -0.2, 0.9, -3.0, 1.7], np.float32)
 SEEN = np.array([0, 1, 0, 0, 1, 0, 0, 0], bool)
-DRAWS = 4000
+SAMPLES = 4000
 SETTINGS = [
-    Sampling(),
-    Sampling(temperature=0),
-    Sampling(temperature=0, repetition_penalty=2),
-    Sampling(temperature=2.5, top_k=6),
-    Sampling(top_k=100),
-    Sampling(temperature=0.7, top_p=0.8),
-    Sampling(top_p=1e-9),
-    Sampling(temperature=2, min_p=0.5),
-    Sampling(temperature=1.5, top_k=5, top_p=0.8, min_p=0.3, repetition_penalty=1.4),
+    SamplingParams(),
+    SamplingParams(temperature=0),
+    SamplingParams(temperature=0, repetition_penalty=2),
+    SamplingParams(temperature=2.5, top_k=6),
+    SamplingParams(top_k=100),
+    SamplingParams(temperature=0.7, top_p=0.8),
+    SamplingParams(top_p=1e-9),
+    SamplingParams(temperature=2, min_p=0.5),
+    SamplingParams(temperature=1.5, top_k=5, top_p=0.8, min_p=0.3, repetition_penalty=1.4),
 ]
 
 
@@ -37,16 +37,17 @@ def by_sorting(sampling):
 @pytest.mark.parametrize("filters", [False, True])
 def test_rows_of_one_batch_follow_their_own_distributions(filters):
     chosen = [each for each in SETTINGS if filters or not sampler.needs_filters(each)]
-    settings = np.array([sampler.settings_of(Sequence([0], 2, each, seed=7)) for each in chosen])
-    slots = np.repeat(np.arange(len(chosen)), DRAWS)
-    knobs = sampler.make_knobs(slots, [range(draw, draw + 1) for draw in range(len(slots))], settings, len(slots))
+    params = np.array([sampler.encode_params(each._replace(seed=7)) for each in chosen])
+    slots = np.repeat(np.arange(len(chosen)), SAMPLES)
+    samples = [range(index, index + 1) for index in range(len(slots))]
+    metadata = sampler.make_metadata(slots, samples, params, len(slots))
     state = sampler.SamplerState(jnp.zeros(len(chosen), jnp.int32), jnp.tile(SEEN, (len(chosen), 1)))
     sample = jax.jit(sampler.sample, static_argnames="filters")
-    tokens, bits = np.asarray(sample(np.tile(LOGITS, (len(slots), 1)), knobs, state, filters=filters)[0])
+    tokens, bits = np.asarray(sample(np.tile(LOGITS, (len(slots), 1)), metadata, state, filters=filters)[0])
     np.testing.assert_allclose(bits.view(np.float32), LOGITS[tokens] - np.logaddexp.reduce(LOGITS), atol=1e-5)
-    for sampling, drawn in zip(chosen, tokens.reshape(-1, DRAWS), strict=True):
-        expected, shares = by_sorting(sampling), np.bincount(drawn, minlength=len(LOGITS)) / DRAWS
-        assert (np.abs(shares - expected) <= 4 * np.sqrt(expected * (1 - expected) / DRAWS)).all(), sampling
+    for sampling, sampled in zip(chosen, tokens.reshape(-1, SAMPLES), strict=True):
+        expected, shares = by_sorting(sampling), np.bincount(sampled, minlength=len(LOGITS)) / SAMPLES
+        assert (np.abs(shares - expected) <= 4 * np.sqrt(expected * (1 - expected) / SAMPLES)).all(), sampling
 
 
 def test_a_seed_gives_the_same_reply_among_any_neighbours(model):

@@ -6,14 +6,14 @@ from collections import Counter
 
 import pytest
 
-from compiler import Sampling
-from compiler.engine.cache_manager import Memory
+from compiler.engine.cache_manager import CacheManager
+from compiler.engine.messages import Request
 from compiler.engine.scheduler import Scheduler
-from compiler.engine.sequence import Sequence
 from compiler.state.kv_cache import KVCache
-from compiler.state.plan import BURST, pages_for, ring_pages
+from compiler.state.plan import MULTI_STEP, pages_for
 from compiler.state.rows import LAST_SAMPLED
 from compiler.state.sizing import Budget, plan_cache
+from compiler.state.sliding_window import history_pages
 from tests.runtime.checks import assert_pages_accounted_for
 
 
@@ -29,21 +29,26 @@ class Device:
     """The same model, on pages."""
 
     def __init__(self, plan, windows):
-        self.plan, self.windows, self.tables, self.memory, self.last = plan, windows, {}, {}, {}
+        self.plan = plan
+        self.windows = windows
+        self.tables = {}
+        self.memory = {}
+        self.last = {}
 
     def run(self, step):
-        """The tokens that each row samples."""
+        """The sampled tokens and their log-probabilities, `[forward passes, rows]`."""
         self.tables |= {(table, entry): page for table, entry, page in step.mappings}
-        sampled = [[] for _ in step.rows]
-        for turn in range(max(1, *map(len, step.draws))):
-            going = [index for index, draws in enumerate(step.draws) if turn < max(1, len(draws))]
+        sampled = [[None] * len(step.rows) for _ in range(step.forward_passes)]
+        for iteration, tokens in enumerate(sampled):
+            going = [index for index, samples in enumerate(step.samples) if iteration < max(1, len(samples))]
             rows = [step.rows[index] for index in going]
-            rows = [row._replace(start=row.start + turn, tokens=[LAST_SAMPLED]) for row in rows] if turn else rows
+            if iteration:
+                rows = [row._replace(start=row.start + iteration, tokens=[LAST_SAMPLED]) for row in rows]
             for index, row, token in zip(going, rows, self.forward(rows), strict=True):
-                if step.draws[index]:
+                if step.samples[index]:
                     self.last[row.sequence] = token
-                    sampled[index].append(token)
-        return sampled
+                    tokens[index] = token
+        return sampled, [[0.0] * len(step.rows)] * len(sampled)
 
     def forward(self, rows):
         values = [[self.last[row.sequence] if t == LAST_SAMPLED else t for t in row.tokens] for row in rows]
@@ -69,87 +74,150 @@ class Device:
         return layer, page, offset
 
 
-def make_scheduler(windows, *, step_tokens, checkpoints=True, burst=1, **sizes):
-    caches, counters = [KVCache(1, 1, 1, window) for window in windows], Counter()
+def make_scheduler(windows, *, step_tokens, prefix_caching=True, multi_step=1, **sizes):
     plan = plan_cache(
-        caches,
+        [KVCache(1, 1, 1, window) for window in windows],
         itemsizes=(1, 1),
         budget=Budget(1),
         context=90,
         step_tokens=step_tokens,
-        checkpoints=checkpoints,
+        checkpoints=prefix_caching,
         **sizes,
     )
-    memory = Memory(plan, counters, prefix_cache=checkpoints)
-    return Scheduler(memory, counters, step_tokens=step_tokens, scoring_tokens=1, burst=burst), plan, counters
+    counters = Counter()
+    cache = CacheManager(plan, counters, prefix_caching=prefix_caching)
+    scheduler = Scheduler(cache, counters, step_tokens=step_tokens, scoring_tokens=1, multi_step=multi_step)
+    return scheduler, plan, counters
 
 
 def simulate(seed):
     dice = random.Random(seed)
     windows = dice.choices([None, 1, 2, 5, 8, 200], k=dice.randint(1, 4))
-    page_size, sequences = dice.choice([1, 2, 4, 7, 16]), dice.randint(1, 6)
+    page_size = dice.choice([1, 2, 4, 7, 16])
+    sequences = dice.randint(1, 6)
+    multi_step = dice.choice([1, MULTI_STEP])
     scheduler, plan, counters = make_scheduler(
         windows,
         page_size=page_size,
         sequences=sequences,
         step_tokens=dice.randint(sequences, 40),
         kv_pages=dice.randint(40, 250) // page_size,
-        checkpoints=dice.random() < 0.9,
-        burst=(burst := dice.choice([1, BURST])),
+        prefix_caching=dice.random() < 0.9,
+        multi_step=multi_step,
     )
-    ahead = pages_for(2 * (burst - 1), page_size)  # For the tokens of bursts that the host has not seen.
-    device, sent, launched = Device(plan, windows), [], None
+    device = Device(plan, windows)
+    requests = []
+    histories = []  # By request: its prompt, and what has come out.
+    launched = None
+    unconfirmed = []
 
-    def collect(step, sampled):
-        for sequence, draws, tokens in zip(step.sequences, step.draws, sampled, strict=True):
-            for draw, token in zip(draws, tokens, strict=True):
-                if not sequence.finished:
-                    assert draw == len(sequence.tokens) - sequence.prompt_length
-                    assert token == next_token(sequence.tokens, windows)
-                    sequence.tokens.append(token)
-                    sequence.pending -= 1
-                    if len(sequence.tokens) == sequence.limit or dice.random() < 0.05:
-                        scheduler.finish(sequence, reply_ended=True)
+    def submit():
+        stem = dice.choice(histories)[: dice.choice([dice.randrange(60), 90])] if histories else []
+        prompt = (stem + dice.choices(range(3), k=dice.randrange(not stem, 25)))[: plan.longest - 1]
+        request = Request(
+            id=len(requests),
+            prompt=prompt,
+            max_length=min(len(prompt) + dice.randint(1, 20), plan.longest),
+            stop_token_ids=frozenset({0} if dice.random() < 0.25 else ()),
+            needs_confirmation=dice.random() < 0.3,
+        )
+        requests.append(request)
+        histories.append(list(prompt))
+        scheduler.add(request)
 
-    while len(sent) < 25 or launched or not all(sequence.finished for sequence in sent):
-        while len(sent) < 25 and dice.random() < 0.3:
-            stem = dice.choice(sent).tokens[: dice.choice([dice.randrange(60), 90])] if sent else []
-            prompt = (stem + dice.choices(range(3), k=dice.randrange(not stem, 25)))[: plan.longest - 1]
-            sent.append(Sequence(prompt, min(len(prompt) + dice.randint(1, 20), plan.longest), Sampling()))
-            scheduler.add(sent[-1])
-        if sent and dice.random() < 0.03:
-            scheduler.finish(dice.choice(sent))
+    def commit(step, sampled):
+        for sequence, samples in zip(step.sequences, step.samples, strict=True):
+            if samples and not (sequence.finished or sequence.end_reason):
+                assert samples.start == len(sequence.tokens) - sequence.prompt_length
+        outputs = scheduler.commit(step, *sampled)
+        for output in outputs:
+            request = requests[output.request_id]
+            history = histories[output.request_id]
+            for token in output.tokens:
+                assert token == next_token(history, windows)
+                history.append(token)
+            ended = len(history) == request.max_length or history[-1] in request.stop_token_ids
+            assert bool(output.end_reason) == ended
+        return outputs
 
-        step = scheduler.plan()
-        assert step or launched or all(sequence.finished for sequence in sent), "the scheduler is stuck"
-        previous, launched = launched, step and (step, device.run(step))
-        if previous:
-            collect(*previous)
+    def confirm(output):
+        if dice.random() < 0.1:  # A stop string.
+            scheduler.confirm(output.request_id, dice.randint(1, len(output.tokens)), last=True)
+        else:
+            scheduler.confirm(output.request_id, len(output.tokens), last=bool(output.end_reason))
+
+    while len(requests) < 25 or launched or scheduler.sequences:
+        while len(requests) < 25 and dice.random() < 0.3:
+            submit()
+        if requests and dice.random() < 0.03:
+            scheduler.abort(dice.choice(requests).id)
+
+        step = scheduler.schedule()
+        assert step or launched or unconfirmed or not scheduler.sequences, "the scheduler is stuck"
+        previous = launched
+        launched = step and (step, device.run(step))
+        outputs = commit(*previous) if previous else []
+        for output in unconfirmed:  # As late as the engine allows.
+            confirm(output)
+        unconfirmed = [output for output in outputs if requests[output.request_id].needs_confirmation]
 
         assert_pages_accounted_for(scheduler)
+        _, sliding = scheduler.cache.kinds
+        ahead = pages_for(2 * (multi_step - 1), page_size)  # For the tokens that the host has not seen.
         for sequence in scheduler.running:
-            assert all(
-                len(r) <= ring_pages(w, page_size) + ahead for r, w in zip(sequence.rings, plan.windows, strict=True)
-            )
-    assert scheduler.memory.pool.in_use == 0
+            for pages, window in zip(sliding._held[sequence.slot].pages, plan.windows, strict=True):
+                assert len(pages) <= history_pages(window, page_size) + 1 + ahead
+    assert scheduler.cache.stats()["pages_in_use"] == 0
     return counters
 
 
 def test_random_traffic_gets_exact_results_and_loses_no_page():
     counters = sum(map(simulate, range(300)), Counter())
-    assert min(counters[path] for path in ("preemptions", "checkpoint_restores", "replays")) > 50
+    assert min(counters[path] for path in ("preemptions", "snapshot_restores", "replays")) > 50
+
+
+@pytest.mark.parametrize("multi_step", [1, MULTI_STEP])
+@pytest.mark.parametrize("page_size", [1, 4])
+@pytest.mark.parametrize("kept", range(1, 13))
+def test_a_late_stop_leaves_the_cache_as_an_exact_limit_does(multi_step, page_size, kept):
+    def next_turn(late):
+        windows = [5, None]
+        sizes = {"page_size": page_size, "sequences": 1, "step_tokens": 16, "kv_pages": 64}
+        scheduler, plan, _ = make_scheduler(windows, multi_step=multi_step, **sizes)
+        device = Device(plan, windows)
+        history = [1, 2] * 5
+        end = len(history) + kept
+        scheduler.add(Request(0, history, 22 if late else end, needs_confirmation=late))
+        launched = None
+        unconfirmed = []
+        while scheduler.sequences:
+            step = scheduler.schedule()
+            outputs = scheduler.commit(*launched) if launched else []
+            launched = step and (step, *device.run(step))
+            for output in unconfirmed if late else outputs:
+                tokens = output.tokens[: end - len(history)]
+                history += tokens
+                if late:
+                    scheduler.confirm(0, len(tokens), last=len(history) == end)
+            unconfirmed = outputs
+        stats = scheduler.cache.stats()
+        scheduler.add(Request(1, [*history, 0, 0], 50))
+        return history, stats, scheduler.schedule().rows[0].start
+
+    assert next_turn(late=True) == next_turn(late=False)
 
 
 @pytest.mark.parametrize("cached", [0, 300])
 def test_the_work_of_a_step_does_not_grow_with_the_queue_or_the_cache(cached):
     def lines_run(waiting, cached):
         scheduler, _, _ = make_scheduler([None, 5], page_size=4, sequences=8, step_tokens=32, kv_pages=10**5)
+        pool = scheduler.cache.kinds[0]._pool
         for index in range(cached):
-            page = scheduler.memory.pool.allocate()
-            scheduler.memory.pool.label(page, str(index).encode())
-            scheduler.memory.pool.release([page])
+            [page] = pool.allocate(1)
+            pool.publish(page, str(index).encode())
+            pool.release([page])
         for index in range(waiting):
-            scheduler.add(Sequence([index] * 10, 15, Sampling()))
+            scheduler.add(Request(index, [index] * 10, 15))
         events = Counter()
 
         def trace(_frame, event, _argument):
@@ -158,12 +226,7 @@ def test_the_work_of_a_step_does_not_grow_with_the_queue_or_the_cache(cached):
 
         sys.settrace(trace)
         for _ in range(50):
-            step = scheduler.plan()
-            for sequence, draw in zip(step.sequences, step.draws, strict=True):
-                sequence.tokens += [0] * len(draw)
-                sequence.pending = 0
-                if len(sequence.tokens) == sequence.limit:
-                    scheduler.finish(sequence, reply_ended=True)
+            scheduler.commit(scheduler.schedule(), [[0] * 8], [[0.0] * 8])
         sys.settrace(None)
         return events["line"]
 

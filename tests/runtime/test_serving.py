@@ -50,7 +50,7 @@ def send_traffic(model, dice, longest):
 @pytest.mark.filterwarnings("ignore:a reply ended")
 @pytest.mark.parametrize("seed", range(5))
 def test_random_traffic_is_exact_and_loses_no_page(windowed, unpaged, seed, monkeypatch):
-    monkeypatch.setattr(runner, "BURSTING_PLATFORMS", {"gpu", "cpu"} if seed % 2 else set())
+    monkeypatch.setattr(runner, "MULTI_STEP_PLATFORMS", {"gpu", "cpu"} if seed % 2 else set())
     dice, page_size = random.Random(seed), [1, 3, 4, 8, 16][seed]
     sizes = {"kv_pages": dice.randint(100, 150) // page_size, "step_tokens": dice.randint(6, 48)}
     model = compiler.compile(*windowed, dtype="float32", kernels="xla", page_size=page_size, max_sequences=5, **sizes)
@@ -104,11 +104,11 @@ def test_a_preempted_request_resumes_with_the_same_output(compiled, windowed, mo
     prompts = [random_tokens(seed, 9) for seed in range(4)]
     settings = [Sampling(max_tokens=30, seed=seed, repetition_penalty=1.5) for seed in range(4)]
     roomy, tight = compiled(), compiled(kv_pages=14, prefix_cache=False)
-    monkeypatch.setattr(runner, "BURSTING_PLATFORMS", {"gpu", "cpu"})
-    bursting = compiler.compile(*windowed, dtype="float32", kernels="xla", page_size=4, kv_pages=14, max_sequences=4)
-    replies = [[done.tokens for done in each.generate(prompts, settings)] for each in (roomy, tight, bursting)]
+    monkeypatch.setattr(runner, "MULTI_STEP_PLATFORMS", {"gpu", "cpu"})
+    multi_step = compiler.compile(*windowed, dtype="float32", kernels="xla", page_size=4, kv_pages=14, max_sequences=4)
+    replies = [[done.tokens for done in each.generate(prompts, settings)] for each in (roomy, tight, multi_step)]
     assert replies[0] == replies[1] == replies[2]
-    assert tight.stats()["preemptions"] and bursting.stats()["preemptions"]
+    assert tight.stats()["preemptions"] and multi_step.stats()["preemptions"]
 
 
 def test_nothing_compiles_after_warming_up(compiled, caplog):
@@ -126,12 +126,14 @@ def test_nothing_compiles_after_warming_up(compiled, caplog):
 
 
 def test_each_step_is_launched_before_the_last_is_read(model, monkeypatch):
-    engine, order = model._engine, []
-    sampling = greedy(1 + 2 * engine.executor.burst)
+    engine = model._engine
+    order = []
+    sampling = greedy(1 + 2 * engine.runner.multi_step)
     model.generate([[1, 2]], sampling)
-    launch, collect = engine.executor.launch, engine._collect
-    monkeypatch.setattr(engine.executor, "launch", lambda step: order.append("launch") or launch(step))
-    monkeypatch.setattr(engine, "_collect", lambda *step: order.append("read") or collect(*step))
+    run = engine.runner.run
+    commit = engine.scheduler.commit
+    monkeypatch.setattr(engine.runner, "run", lambda step: order.append("launch") or run(step))
+    monkeypatch.setattr(engine.scheduler, "commit", lambda *step: order.append("read") or commit(*step))
     model.generate([[1, 2]], sampling)
     assert order == ["launch", "launch", "read", "launch", "read", "read"]
 

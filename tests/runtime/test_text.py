@@ -5,7 +5,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import compiler
 from compiler import CheckpointError, RequestError, Sampling
+from compiler.engine.messages import Output, Request
 from compiler.frontend.chat import render_chat
+from compiler.frontend.detokenizer import TextStream
 from compiler.frontend.reply import Reply
 from compiler.frontend.tokenizer import load_tokenizer
 from compiler.weights.files import locate
@@ -39,13 +41,26 @@ def tokenizer(folder):
     return load_tokenizer(locate(folder))
 
 
-def replay(tokenizer, text, *, prompt=(), streamed=True, **sampling):
+def replay(tokenizer, text, *, prompt=(), **sampling):
     """The pieces and the completion, had a model written `text`."""
-    reply, pieces = Reply(tokenizer, list(prompt), Sampling(**sampling), chat=bool(prompt), streamed=streamed), []
+    sampling = Sampling(**sampling)
     tokens = tokenizer.encode(text, "text", templated=True)
-    while not reply.finish_reason:
-        pieces.append(reply.add(tokens[len(pieces)], 0.0, last=len(pieces) == len(tokens) - 1))
-    return pieces, reply.completion(0)
+    stop_token_ids = frozenset() if sampling.ignore_eos else tokenizer.eos_token_ids
+    request = Request(0, list(prompt), len(prompt) + len(tokens), stop_token_ids=stop_token_ids)
+    stream, whole = (Reply(tokenizer, request, sampling, chat=bool(prompt)) for _ in range(2))
+    pieces = []
+    for count, token in enumerate(tokens, start=1):
+        output = Output(0, [token], [0.0], "length" if count == len(tokens) else None)
+        if token in stop_token_ids or (sampling.stop and stream.find_stop(output)):
+            output = output._replace(end_reason="stop")
+        pieces += stream.pieces(output)
+        whole.add(output)
+        if output.end_reason:
+            break
+    done = whole.completion()
+    assert "".join(piece.text for piece in pieces) == done.text
+    assert "".join(piece.reasoning for piece in pieces) == done.reasoning
+    return pieces, done
 
 
 def test_any_file_can_name_the_end_of_text(tokenizer):
@@ -58,7 +73,22 @@ def test_any_file_can_name_the_end_of_text(tokenizer):
 def test_a_character_split_across_tokens_comes_whole(tokenizer):
     pieces, done = replay(tokenizer, "né 🙂!")
     assert [piece.text for piece in pieces] == ["n", "", "é", " ", "", "", "", "🙂", "!"]
-    assert done == replay(tokenizer, "né 🙂!", streamed=False)[1]
+    assert done.text == "né 🙂!"
+
+
+def test_an_unfinished_character_comes_at_the_end(tokenizer):
+    stream = TextStream(tokenizer.backend)
+    first, second, *_ = tokenizer.encode("a🙂", "text", templated=True)
+    assert [stream.push([first], last=False), stream.push([second], last=True)] == ["a", "\ufffd"]
+
+
+def test_bytes_that_spoil_text_already_given_out_do_not_end_the_stream():
+    """Byte fallback decodes a whole run of bytes as broken if any of it is."""
+    backend = Tokenizer(models.BPE({"<0xC3>": 0, "<0xA9>": 1, "a": 2}, [], byte_fallback=True))
+    backend.decoder = decoders.ByteFallback()
+    stream = TextStream(backend)
+    texts = [stream.push([token], last=False) for token in (0, 1, 0, 2, 2)]
+    assert texts == ["", "é", "", "\ufffd\ufffda", "a"]
 
 
 @pytest.mark.parametrize(
@@ -82,10 +112,9 @@ def test_a_chat_gets_one_bos_and_its_template_arguments(tokenizer):
     assert tokenizer.encode("Hi", "text")[0] == 256
 
 
-@pytest.mark.parametrize("streamed", [True, False])
-def test_reasoning_is_kept_apart_from_the_answer(tokenizer, streamed):
+def test_reasoning_is_kept_apart_from_the_answer(tokenizer):
     text = "<|channel|>analysis<|message|>Hm…<|end|><|start|>assistant<|channel|>final<|message|>Four.<|return|>"
-    _, done = replay(tokenizer, text, prompt=render_chat(tokenizer, HELLO, {}), streamed=streamed)
+    _, done = replay(tokenizer, text, prompt=render_chat(tokenizer, HELLO, {}))
     assert (done.reasoning, done.text, done.finish_reason) == ("Hm…", "Four.", "stop")
 
 

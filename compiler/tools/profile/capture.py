@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import jax
 
-from compiler.engine.engine import Engine
+from compiler.engine.loop import EngineLoop
 from compiler.engine.programs import Key, name_of
 from compiler.engine.scheduler import Step
 from compiler.errors import RequestError, warn
@@ -23,9 +23,12 @@ from compiler.tools.profile.tables import REPORT_FILE, as_text
 class Profile:
     """After its `with` block, `print` it for the tables, or read `report`, which is what `report.json` holds."""
 
-    def __init__(self, program: Program, engine: Engine, folder: Path) -> None:
-        self._program, self._engine, self._folder = program, engine, folder
-        self._device = engine.executor.devices.first
+    def __init__(self, program: Program, loop: EngineLoop, folder: Path) -> None:
+        self._program = program
+        self._loop = loop
+        self._engine = loop.engine
+        self._folder = folder
+        self._device = self._engine.runner.devices.first
         self._log: list[Step | Key] = []
         self.report: dict[str, Any] = {}
 
@@ -39,13 +42,13 @@ class Profile:
             jax.profiler.start_trace(self._folder, create_perfetto_trace=True, profiler_options=options)
         except RuntimeError as error:
             raise RequestError(f"cannot start a profile: {error}") from None
-        self._engine.between_steps(lambda: self._log_to(self._log))
+        self._loop.between_steps(lambda: self._log_to(self._log))
         self._before = self._engine.counters.copy()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
-            self._engine.between_steps(lambda: self._log_to(None))
+            self._loop.between_steps(lambda: self._log_to(None))
         finally:
             jax.profiler.stop_trace()
         if kind is None:
@@ -58,11 +61,14 @@ class Profile:
         return as_text(self.report) if self.report else "a profile that has not finished"
 
     def _log_to(self, log: list[Step | Key] | None) -> None:
-        self._engine.executor.log = log
+        self._engine.runner.log = log
 
     def _analyse(self) -> dict[str, Any]:
-        executor, counted = self._engine.executor, self._engine.counters - self._before
-        keys, steps, step = list[Key](), list[Step](), Step()
+        programs = self._engine.runner.programs
+        counted = self._engine.counters - self._before
+        keys: list[Key] = []
+        steps: list[Step] = []
+        step = Step()
         for entry in self._log:
             if isinstance(entry, Step):
                 step = entry
@@ -71,12 +77,13 @@ class Profile:
                 steps.append(step)
         if not steps:
             warn("the model ran no step inside the profile, so its report is empty")
-        schedules = {name_of(key): read_schedule(executor.programs[key].as_text() or "") for key in set(keys)}
+        schedules = {name_of(key): read_schedule(programs[key].as_text() or "") for key in set(keys)}
         trace = max(self._folder.glob("plugins/profile/*/*.xplane.pb"), key=lambda path: path.stat().st_mtime)
         on_gpu = self._device.platform == "gpu"
         match = attribute.by_order if on_gpu else attribute.by_name
         ordinal = self._device.local_hardware_id if on_gpu else self._device.id
-        if not (traced := attribute.read_events(trace, ordinal)) and steps:
+        traced = attribute.read_events(trace, ordinal)
+        if steps and not traced:
             warn(
                 "the trace holds none of the device's work, so the report is empty; on a GPU the profiler needs "
                 "CUPTI, some free memory, and no other profiler"

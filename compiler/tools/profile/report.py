@@ -94,10 +94,10 @@ def locate(graph: Graph, events: Iterable[Attributed]) -> list[Located]:
 
 
 def _add_costs(totals: dict[Place, _Total], program: Program, step: Step, limits: Limits, experts: float) -> int:
-    """Returns the step's turns: more than one for a burst."""
-    turns = max(1, *map(len, step.draws))
+    """Returns the step's turns: more than one in multi-step decode."""
+    turns = step.forward_passes
     for turn in range(turns):
-        going = (row for row, draws in zip(step.rows, step.draws, strict=True) if turn < max(1, len(draws)))
+        going = (row for row, samples in zip(step.rows, step.samples, strict=True) if turn < max(1, len(samples)))
         shapes = Counter((row.start + turn, len(row.tokens)) for row in going)
         rows = [Chunks(*shape, times) for shape, times in shapes.items()]
         for path, node, cost in node_costs(program, rows, experts or None, every_logit=step.scoring):

@@ -1,0 +1,210 @@
+"""Drives the engine for every caller, on a worker thread that lives while there is work.
+
+Callers only post tasks and wait for outputs, so neither Ctrl-C nor an abandoned stream can interrupt the bookkeeping
+halfway.
+"""
+
+import atexit
+import contextlib
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Generator
+from concurrent.futures import Future
+
+from compiler.engine.engine import Engine
+from compiler.engine.group import RequestGroup, StopChecker
+from compiler.engine.messages import Output
+from compiler.lifecycle import begin_exit, is_forked, refuse_fork, using_jax
+from compiler.lower.program import Program, Weights
+
+_WORKER_NAME = "specjit engine"
+
+
+class EngineLoop:
+    """Its public methods are for any thread."""
+
+    def __init__(self, program: Program, weights: Weights) -> None:
+        self.engine = Engine(program, weights)
+        self._groups: dict[int, RequestGroup] = {}
+        """By the id of each unfinished request."""
+        self._checked: Future[list[Output]] | None = None
+        """The last step's outputs that need confirmation."""
+        self._cancelled = False
+        self._inbox: deque[Callable[[], None]] = deque()
+        self._worker: threading.Thread | None = None
+        self._lock = threading.RLock()  # The garbage collector may close a stream while this thread holds it.
+        _LOOPS.add(self)
+
+    def serve(self, group: RequestGroup) -> Generator[list[Output]]:
+        """Submits the requests, and yields their outputs until all have finished. Closing it early aborts the rest."""
+        try:
+            with using_jax():
+                self._post(lambda: self._submit(group))
+            while not group.exhausted:
+                refuse_fork()  # A child may inherit an open stream.
+                yield self._get(group)
+            if group.error:
+                raise group.error
+        finally:
+            if not (group.closed or is_forked()):
+                # This must not wait: the garbage collector may be closing a stream on a thread that the worker needs.
+                self._cancelled = True
+                self._post(lambda: self._abort(group))
+
+    def settle(self) -> None:
+        """Wait until every request that was cancelled has given its pages back."""
+        if self._cancelled:
+            self._cancelled = False
+            self._on_worker(lambda: None)
+
+    def between_steps(self, task: Callable[[], None]) -> None:
+        """Run a task while the device is idle."""
+
+        def run() -> None:
+            self.engine.wait_for_device()
+            task()
+
+        self._on_worker(run)
+
+    def replace_weights(self, weights: Weights) -> None:
+        self._on_worker(lambda: self.engine.replace_weights(weights))
+
+    def warm_up(self) -> None:
+        runner = self.engine.runner
+        runner.programs.compile(runner.all_keys())
+        if runner.needs_warm_up:
+            self._on_worker(runner.warm_up)
+
+    def close(self) -> None:
+        if self._worker:
+            self._post(
+                lambda: self._fail_all(SystemExit())
+            )  # Only daemon threads are left, and this ends them quietly.
+
+    def _get(self, group: RequestGroup) -> list[Output]:
+        return group.get()
+
+    def _on_worker(self, task: Callable[[], None]) -> None:
+        done: Future[None] = Future()
+
+        def run() -> None:
+            try:
+                task()
+            except BaseException as error:
+                done.set_exception(error)
+                raise
+            done.set_result(None)
+
+        with using_jax():
+            self._post(run)
+            done.result()
+
+    def _post(self, task: Callable[[], None]) -> None:
+        with self._lock:
+            self._inbox.append(task)
+            if self._worker and self._worker.is_alive():
+                return
+            try:
+                self._worker = threading.Thread(target=self._work, name=_WORKER_NAME, daemon=True)
+                self._worker.start()
+                return
+            except RuntimeError:  # Early Python 3.12 starts no thread once the main one has returned.
+                self._worker = threading.current_thread()
+        self._work()
+
+    # The rest runs on the worker.
+
+    def _work(self) -> None:
+        with contextlib.closing(StopChecker()) as checker:
+            while self._keep_working():
+                try:
+                    while self._inbox:
+                        self._inbox.popleft()()
+                    if self._should_step():
+                        self.engine.step(lambda outputs: self._route(outputs, checker))
+                except BaseException as error:  # Each caller raises it.
+                    self.engine.reset()
+                    self._fail_all(error)
+
+    def _keep_working(self) -> bool:
+        with self._lock:
+            if self._worker is not threading.current_thread():  # Ctrl-C cut its start short, and another took over.
+                return False
+            if self._inbox or self._should_step():
+                return True
+            self._worker = None
+            return False
+
+    def _should_step(self) -> bool:
+        return bool(self._groups) or self.engine.has_work
+
+    def _submit(self, group: RequestGroup) -> None:
+        for request in group.requests:
+            self._groups[request.id] = group
+            self.engine.submit(request)
+        if not group.requests:
+            group.close()
+
+    def _route(self, outputs: list[Output], checker: StopChecker) -> None:
+        self._confirm_checked()
+        unchecked = []
+        for output in outputs:
+            group = self._groups.get(output.request_id)
+            if group is None:  # Its reply ended in the output before.
+                continue
+            group.produced += 1
+            if output.request_id in group.needing_confirmation:
+                unchecked.append((group, output))
+                continue
+            group.put(output)
+            if output.end_reason:
+                self._finish(output.request_id)
+        if unchecked:
+            self._checked = checker.check(unchecked)
+
+    def _confirm_checked(self) -> None:
+        """The checker has had a whole step's time. Always asking now keeps the schedule independent of its speed."""
+        checked = self._checked
+        self._checked = None
+        for output in checked.result() if checked else ():
+            if output.request_id in self._groups:
+                last = output.end_reason is not None
+                self.engine.confirm(output.request_id, len(output.tokens), last=last)
+                if last:
+                    self._finish(output.request_id)
+
+    def _finish(self, request_id: int) -> None:
+        group = self._groups.pop(request_id)
+        group.unfinished -= 1
+        if not group.unfinished:
+            group.close()
+
+    def _abort(self, group: RequestGroup, error: BaseException | None = None) -> None:
+        for request in group.requests:
+            self._groups.pop(request.id, None)
+            self.engine.abort(request.id)
+        group.close(error)
+
+    def _fail_all(self, error: BaseException) -> None:
+        for group in set(self._groups.values()):
+            self._abort(group, error)
+
+
+_LOOPS: weakref.WeakSet[EngineLoop] = weakref.WeakSet()
+_KEPT_THROUGH_EXIT: list[EngineLoop] = []
+"""So that no daemon thread frees their arrays as it ends."""
+
+
+@atexit.register
+def _close_loops() -> None:
+    """No worker may be inside XLA at exit. That includes one that is done, and is freeing its engine's arrays."""
+    if is_forked():
+        return
+    _KEPT_THROUGH_EXIT.extend(_LOOPS)
+    begin_exit()
+    for loop in _KEPT_THROUGH_EXIT:
+        loop.close()
+    for thread in threading.enumerate():
+        if thread.name == _WORKER_NAME and thread.is_alive():
+            thread.join()
