@@ -96,6 +96,9 @@ any_value:
   - image_*
   - video_*
   - mm_*
+  - multimodal_projector_bias
+  - projector_hidden_act
+  - spatial_merge_size
 
 # Keys, at any depth, that are harmless at one value, or as a list of nothing else.
 one_value:

@@ -73,24 +73,24 @@ def test_the_example_schemes(tmp_path):
 
 def test_the_tutorial(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    families.write_checkpoint("phi", Path("phi-2"))
+    families.write_checkpoint("bitnet", Path("bitnet"))
     family, checkpoint = examples("tutorial.md", "yaml")
     import_, check, generate = examples("tutorial.md", "sh")
 
-    Path("phi.yaml").write_text(family)
-    assert "sum: [[attention], [mlp]]" in run(import_)
+    Path("bitnet.yaml").write_text(family)
+    assert "norm: rms_norm(reshape(mixed, heads * head_dim), eps=eps)" in run(import_)
     assert "does not use" not in run(import_)
     with pytest.raises(compiler.CheckpointError) as raised:
         run(check)
     [report] = examples("tutorial.md", "text")
     assert [line for line in report.splitlines() if line not in str(raised.value)] == []
 
-    Path("phi.yaml").write_text("".join(family.splitlines(keepends=True)[:-1]) + checkpoint)
+    Path("bitnet.yaml").write_text("".join(family.splitlines(keepends=True)[:-1]) + checkpoint)
     assert "holds every parameter" in run(check)
-    assert_agrees(compiler.compile("phi.yaml", "phi-2", **SMALL), "phi")
+    assert_agrees(compiler.compile("bitnet.yaml", "bitnet", **SMALL), "bitnet")
 
     # The first script needs torch, and the record holds what it saves.
-    np.savez("reference.npz", **families.record_of("phi"))
+    np.savez("reference.npz", **families.record_of("bitnet"))
     names = {}
     exec(examples("tutorial.md", "python")[1], names)
     assert list(names["errors"]) == ["input", "layers.0", "output"]

@@ -1,5 +1,6 @@
 """Every bundled family against transformers, and on the Hopper kernels."""
 
+import json
 import re
 
 import jax
@@ -7,24 +8,130 @@ import numpy as np
 import pytest
 
 import compiler
-from compiler.spec import bundled_specs, literal_spec, load_spec
+from compiler.spec import bundled_specs, literal_spec, load_spec, load_with_notes
 from compiler.spec.bundled import bundled
 from tests.h100 import compile_for_h100, needs_cuda_compiler
 from tests.hlo import kernel_calls
-from tests.reference import distance, families, wide
-from tests.reference.agreement import SMALL, assert_agrees
+from tests.reference import answers, distance, families, wide
+from tests.reference.agreement import SMALL, assert_agrees, cases
 
 
 def test_every_family_has_a_tiny_model_and_a_wide_one(tmp_path):
     names = bundled("families").keys() - {"decoder", "deepseek", "gpt_oss_original"}
-    assert len(names) == 17
+    assert len(names) == 49
     assert names <= families.BUNDLED.keys() & wide.SETTINGS.keys()
     assert [load_spec(wide.write_spec(name, tmp_path)).name for name in wide.SETTINGS] == list(wide.SETTINGS)
 
 
-@pytest.mark.parametrize("name", families.BUNDLED)
+@pytest.mark.parametrize("name", cases(families.BUNDLED))
 def test_a_tiny_checkpoint_agrees_with_transformers(name, tmp_path):
     assert_agrees(compiler.compile(families.write_checkpoint(name, tmp_path), **SMALL), name)
+
+
+@pytest.fixture
+def derive(tmp_path):
+    def spec_and_notes(config):
+        (path := tmp_path / "config.json").write_text(json.dumps(config))
+        return load_with_notes(None, path)
+
+    return spec_and_notes
+
+
+# The first has no sizes of its own, and the second has heads of an odd size.
+NO_DEFAULT = ("mistral3", "glm4_moe")
+DEFAULTS = {name: json.loads(text) for name, text in answers("recorded/defaults").items() if name not in NO_DEFAULT}
+SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads n_embd n_head n_layer"
+NEED_SIZES = """gpt2 gpt_neox gpt_oss granite granitemoe llama mimo_v2_flash mistral mixtral olmo2 phi3 qwen2
+    qwen3 qwen3_moe"""
+
+
+@pytest.mark.parametrize("model_type", DEFAULTS)
+def test_an_absent_key_takes_the_default_of_transformers(model_type, derive):
+    full = DEFAULTS[model_type]
+    kept = SIZES.split() if model_type in NEED_SIZES.split() else []
+    spec, notes = derive(full)
+    assert notes == []
+    assert derive({key: value for key, value in full.items() if key in ("model_type", *kept)}) == (spec, [])
+
+
+def older_rope(config):
+    """`rope_parameters`, as transformers 4 spelled it."""
+    scaling = dict(config["rope_parameters"])
+    moved = {key: scaling.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in scaling}
+    scaling["type"] = scaling.pop("rope_type")
+    rest = {key: value for key, value in config.items() if key != "rope_parameters"}
+    return rest | moved | {"rope_scaling": None if scaling["type"] == "default" else scaling}
+
+
+def has_one_rope(name):
+    return "rope_theta" in (families.config_of(name).get("rope_parameters") or {})
+
+
+# GPT-NeoX had names of its own.
+@pytest.mark.parametrize("name", [name for name in families.BUNDLED if has_one_rope(name) and name != "gpt_neox"])
+def test_the_older_spelling_of_rope_means_the_same(name, derive):
+    config = families.config_of(name)
+    assert derive(older_rope(config)) == derive(config)
+
+
+# For a tiny model: the keys that its publisher's configs lack, and those that they have instead or as well.
+AS_PUBLISHED = [
+    ("afmoe", "layer_types", {"n_group": 1, "topk_group": 1, "num_expert_groups": 1, "num_limited_groups": 1}),
+    ("afmoe", "", {"route_norm": True, "score_func": "sigmoid", "use_grouped_mm": True, "load_balance_coeff": 0.001}),
+    ("apertus", "", {"qk_norm": True, "post_norm": False, "mlp_bias": False}),
+    ("cohere", "use_qk_norm", {"model_max_length": 131072}),
+    ("cohere2", "layer_types", {"sliding_window_pattern": 2, "layer_switch": 2, "use_embedding_sharing": False}),
+    ("cohere2", "", {"position_embedding_type": "rope_gptj", "rotary_pct": 1.0, "use_parallel_block": True}),
+    ("cohere2_moe", "layer_types mlp_layer_types", {"first_k_dense_replace": 1}),
+    ("ernie4_5_moe", "", {"moe_layer_end_index": -1, "moe_use_aux_free": True, "moe_capacity": [64, 64, 64]}),
+    ("exaone4", "", {"sliding_window_pattern": "LG"}),
+    ("exaone4", "layer_types", {}),
+    ("exaone4_global", "layer_types", {"sliding_window_pattern": None}),
+    ("falcon", "hidden_size num_kv_heads", {"n_embed": 64, "apply_residual_connection_post_layernorm": False}),
+    ("falcon_grouped", "num_ln_in_parallel_attn", {}),
+    ("gemma", "", {"hidden_act": "gelu", "hidden_activation": None}),
+    ("gptj", "", {"rotary": True, "scale_attn_weights": True, "n_ctx": 256}),
+    ("gpt_bigcode", "num_key_value_heads", {"inference_runner": 0, "pad_key_length": True}),
+    ("hunyuan_v1_dense", "", {"attention_head_dim": 24, "use_cla": False, "cla_share_factor": 2, "use_qk_norm": True}),
+    ("hunyuan_v1_moe", "", {"num_shared_expert": [1, 1], "moe_intermediate_size": [80, 80], "norm_topk_prob": True}),
+    ("llama4_text", "layer_types moe_layers", {"no_rope_layers": [], "attn_temperature_tuning": 4}),
+    ("minimax_m2", "rope_parameters partial_rotary_factor", {"rope_theta": 100, "attn_type_list": [1, 1]}),
+    ("opt", "word_embed_proj_dim", {"prefix": "</s>", "activation_dropout": 0.0}),
+    ("qwen2_moe", "layer_types qkv_bias mlp_only_layers", {}),
+    ("smollm3", "layer_types", {"max_window_layers": 28}),
+    ("starcoder2", "", {"mlp_type": "default", "norm_type": "layer_norm"}),
+]
+
+
+@pytest.mark.parametrize(("name", "absent", "present"), AS_PUBLISHED)
+def test_a_publishers_spelling_means_the_same(name, absent, present, derive):
+    config = families.config_of(name)
+    published = {key: value for key, value in config.items() if key not in absent.split()} | present
+    assert derive(published) == derive(config)
+
+
+def test_an_older_olmo3_config_scales_only_the_layers_without_a_window(derive):
+    scaling = {"rope_type": "yarn", "factor": 8, "original_max_position_embeddings": 256}
+    nested = {"full_attention": scaling | {"rope_theta": 5e5}, "sliding_attention": {"rope_theta": 5e5}}
+    older = derive({"model_type": "olmo3", "rope_theta": 5e5, "rope_scaling": scaling})
+    assert older == derive({"model_type": "olmo3", "rope_parameters": nested})
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "refused"),
+    [
+        ("falcon", {"alibi": True}, "alibi"),
+        ("gemma", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gpt_bigcode", {"add_cross_attention": True}, "add_cross_attention"),
+        ("hunyuan_v1_dense", {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "rope_type"),
+        ("hunyuan_v1_dense", {"use_cla": True}, "use_cla"),
+        ("minimax_m2", {"attn_type_list": [0, 1]}, "lightning_attention"),
+        ("afmoe", {"score_func": "softmax"}, "score_func"),
+    ],
+)
+def test_what_a_family_cannot_honour_is_refused(name, setting, refused, derive):
+    with pytest.raises(compiler.SpecError, match=f"`{refused}` is .*not supported"):
+        derive(families.config_of(name) | setting)
 
 
 @needs_cuda_compiler

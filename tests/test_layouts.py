@@ -8,7 +8,7 @@ from compiler.spec import load_spec
 from compiler.weights.binding import bind
 from compiler.weights.files import locate
 from tests.reference import answers, distance, families, layouts, tiny
-from tests.reference.agreement import SMALL, TOLERANCE
+from tests.reference.agreement import SMALL, TOLERANCE, cases
 from tests.reference.unpaged import Unpaged
 
 RECORD = answers("gpt_oss")
@@ -46,7 +46,7 @@ def test_the_mlx_layout_differs_only_by_its_quantisation(affine_experts, tmp_pat
     assert np.median(list(map(distance, logits, RECORD["logits"]))) < 0.05
 
 
-@pytest.mark.parametrize("name", families.FUSED)
+@pytest.mark.parametrize("name", cases(families.FUSED))
 def test_checkpoints_saved_under_the_names_that_transformers_uses_in_memory(name, tmp_path):
     folder, record = families.write_checkpoint(name, tmp_path), families.record_of(name)
     assert record["shapes"] != families.record_of(name.removesuffix("_fused"))["shapes"]

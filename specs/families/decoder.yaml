@@ -64,8 +64,12 @@ let:
   rope_original: $(original_max_position_embeddings or rope_config.original_max_position_embeddings
     or max_position_embeddings)
   rope_factor: $(rope_config.factor or max_position_embeddings / rope_original)
+  rope_pairs: null
+  rope_reverse: null
   rope:
     theta: $theta
+    pairs: $rope_pairs
+    reverse: $rope_reverse
     dims: $(int(head_dim * partial_rotary) if partial_rotary != 1 else null)
     linear: $(linear if rope_type == 'linear' else null)
     llama3: $(llama3 if rope_type == 'llama3' else null)

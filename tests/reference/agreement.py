@@ -1,6 +1,10 @@
 """The comparison of a tiny model with transformers' recorded answers."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import numpy as np
+import pytest
 
 import compiler
 from tests.reference import families
@@ -8,6 +12,14 @@ from tests.reference import families
 TOLERANCE = 2e-4
 SMALL = {"dtype": "float32", "kernels": "xla", "kv_pages": 16, "page_size": 4, "step_tokens": 11, "max_sequences": 1}
 """A prompt takes four chunks, and each is longer than the windows."""
+
+
+def cases(names: Iterable[str]) -> list[Any]:
+    """Parameters for a test that compiles each model."""
+    return [
+        pytest.param(name, marks=[pytest.mark.slow] if name.removesuffix("_fused") in families.SLOW else [])
+        for name in names
+    ]
 
 
 def assert_agrees(model: compiler.Model, name: str) -> None:

@@ -15,7 +15,14 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors import safe_open
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Mxfp4Config, RepetitionPenaltyLogitsProcessor
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    Mxfp4Config,
+    RepetitionPenaltyLogitsProcessor,
+)
 
 from tests.reference import FOLDER, PUBLISHED, distance, families, tiny
 
@@ -28,12 +35,17 @@ GREEDY_TOKENS = 24
 KEPT_LOGITS = 512
 FAMILY_PROMPT_LENGTH = 37
 NOTICEABLE = 1e-3
+ROUNDING = 1e-5
+
+
+def auto_class(config: Any) -> Any:
+    return AutoModelForImageTextToText if hasattr(config, "text_config") else AutoModelForCausalLM
 
 
 def load(source: str | Path, dtype: torch.dtype = torch.float32) -> Any:
     config = AutoConfig.from_pretrained(source)
     options = {"quantization_config": Mxfp4Config(dequantize=True)} if hasattr(config, "quantization_config") else {}
-    model, report = AutoModelForCausalLM.from_pretrained(
+    model, report = auto_class(config).from_pretrained(
         source, dtype=dtype, attn_implementation="eager", output_loading_info=True, **options
     )
     if any(report.values()):
@@ -102,7 +114,7 @@ def record_family(name: str) -> dict[str, Any]:
     result = model(torch.tensor([tokens + record["greedy"]]), output_hidden_states=True)
     chosen = result.logits[0, len(tokens) - 1 : -1].log_softmax(-1)[range(GREEDY_TOKENS), record["greedy"]]
     record |= {"config": json.dumps(config), "shapes": json.dumps(shapes), "logprobs": chosen.numpy()}
-    if name == "phi":
+    if name == "bitnet":
         record["hidden_states"] = torch.cat(result.hidden_states)[:, : len(tokens)].numpy()
     return record
 
@@ -110,7 +122,9 @@ def record_family(name: str) -> dict[str, Any]:
 def saved_form(case: families.Model, folder: Path) -> tuple[dict[str, Any], dict[str, list[int]]]:
     """The config and the tensors' shapes, as `save_pretrained` writes them."""
     settings = case.settings if "text_config" in case.settings else families.SIZES | case.settings
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(case.model_type, **copy.deepcopy(settings)))
+    given = {key: value for key, value in settings.items() if value is not None or key != "intermediate_size"}
+    config = AutoConfig.for_model(case.model_type, **copy.deepcopy(given))
+    model = auto_class(config).from_config(config)
     model.save_pretrained(folder, save_original_format=not case.fused)
     with safe_open(folder / "model.safetensors", "pt") as file:
         shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
@@ -121,10 +135,13 @@ def idle_vectors(model: Any, tokens: list[int]) -> Iterator[str]:
     """The norm weights, biases and sinks that could be replaced by ones or zeros unnoticed."""
     logits = logits_of(model, tokens).numpy()
     for name, tensor in model.state_dict().items():
-        if (tensor.ndim == 1 or "bias" in name) and not any(part in name for part in ("vision", "multi_modal")):
+        if (tensor.ndim <= 1 or "bias" in name) and not any(part in name for part in ("vision", "multi_modal")):
             kept = tensor.clone()
             tensor.fill_(name.endswith("weight"))
-            if distance(logits_of(model, tokens).numpy(), logits) < NOTICEABLE:
+            change = distance(logits_of(model, tokens).numpy(), logits)
+            # Without rotation, a key's bias shifts all of a query's scores alike, and so cannot matter.
+            cancels = name.endswith("k_proj.bias") and change < ROUNDING
+            if change < NOTICEABLE and not cancels:
                 yield name
             tensor.copy_(kept)
 
@@ -134,10 +151,16 @@ def idle_settings(case: families.Model, folder: Path, tokens: list[int]) -> Iter
     logits = logits_of(load(folder), tokens).numpy()
     config = json.loads((folder / "config.json").read_text())
     for key, value in case.settings.items():
-        if isinstance(value, float) or key == "sliding_window":
+        if isinstance(value, float) or (key == "sliding_window" and value):
             (folder / "config.json").write_text(json.dumps(config | {key: 2 * value}))
             if distance(logits_of(load(folder), tokens).numpy(), logits) < NOTICEABLE:
                 yield key
+
+
+def record_defaults() -> dict[str, Any]:
+    """Each family's config with nothing set, as JSON."""
+    model_types = {case.model_type for case in families.BUNDLED.values()}
+    return {name: AutoConfig.for_model(name).to_json_string() for name in sorted(model_types)}
 
 
 def record_mlx() -> dict[str, Any]:
@@ -161,6 +184,7 @@ if __name__ == "__main__":
         **{name: partial(record_tiny, name) for name in tiny.CHECKPOINTS},
         **{name: partial(record_published, name) for name in PUBLISHED},
         **{f"recorded/{name}": partial(record_family, name) for name in families.MODELS},
+        "recorded/defaults": record_defaults,
         "recorded/mlx": record_mlx,
     }
     for name in sys.argv[1:] or recorders:

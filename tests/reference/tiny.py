@@ -120,7 +120,7 @@ def random_bytes(seed: str, shape: tuple[int, ...]) -> np.ndarray:
 
 def uniform(name: str, shape: tuple[int, ...], std: float, mean: float = 0) -> Tensors:
     levels = mean + std * math.sqrt(3) * (np.arange(256) / 127.5 - 1)
-    return {name: _bfloat16_bits(levels)[random_bytes(name, shape)]}
+    return {name: np.asarray(_bfloat16_bits(levels)[random_bytes(name, shape)])}
 
 
 def norm(name: str, size: int) -> Tensors:
