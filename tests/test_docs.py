@@ -13,6 +13,8 @@ from typer.testing import CliRunner
 
 import compiler
 from compiler.cli import app
+from compiler.ops import rope, route
+from compiler.ops.registry import primitives
 from compiler.spec import load_spec, ops, scheme
 from compiler.spec.bundled import bundled
 from compiler.spec.outline import KINDS, SPEC_KEYS
@@ -30,8 +32,9 @@ def quoted(page):
     return set(re.findall(r"`([\w.-]+)`", (DOCS / page).read_text()))
 
 
-def fields_in(module):
-    models = [each for each in vars(module).values() if isinstance(each, type) and issubclass(each, BaseModel)]
+def fields_in(*modules):
+    members = [each for module in modules for each in vars(module).values()]
+    models = [each for each in members if isinstance(each, type) and issubclass(each, BaseModel)]
     return {field.alias or name for model in models for name, field in model.model_fields.items()}
 
 
@@ -44,8 +47,15 @@ def run(command):
 def test_the_reference_names_every_op_field_and_bundled_file():
     kinds = {*KINDS, *get_args(ops.Activation.model_fields["kind"].annotation)}
     families_shown = bundled("families").keys() - {"deepseek", "gpt_oss_original"}
-    assert {*SPEC_KEYS, *fields_in(ops), *kinds, *bundled("models"), *families_shown} - quoted("specs.md") == set()
+    assert {*SPEC_KEYS, *fields_in(ops, rope, route), *kinds, *bundled("models"), *families_shown} - quoted(
+        "specs.md"
+    ) == set()
     assert {*fields_in(scheme), *bundled("checkpoints")} - quoted("checkpoints.md") == set()
+
+
+def test_the_reference_names_every_primitive():
+    named = re.findall(r"`(\w+)[`(]", (DOCS / "equations.md").read_text())
+    assert primitives().keys() - named == set()
 
 
 def test_the_example_spec_and_family(tmp_path):

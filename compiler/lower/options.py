@@ -111,9 +111,9 @@ def cache_budget(devices: Devices, kernels: Kernels, reserved: int) -> Budget:
     if devices.first.platform != "cpu":
         return Budget(int(0.95 * (devices.free_bytes() - reserved)))
     if kernels == "pallas":  # The program is meant for a GPU that is not here.
-        return Budget(max(int(0.95 * (_H100_BYTES - reserved)), _CPU_POOL_BYTES), rings_included=False)
+        return Budget(max(int(0.95 * (_H100_BYTES - reserved)), _CPU_POOL_BYTES), includes_windows=False)
     share = _CPU_POOL_BYTES // (devices.mesh.size if devices.mesh else 1)
-    return Budget(min(share, devices.free_bytes() // 8), rings_included=False)
+    return Budget(min(share, devices.free_bytes() // 8), includes_windows=False)
 
 
 def _longest_context(spec: Spec) -> int:

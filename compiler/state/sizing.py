@@ -18,7 +18,7 @@ _TABLE_ENTRY_BYTES = 4
 
 class Budget(NamedTuple):
     size: int
-    rings_included: bool = True
+    includes_windows: bool = True
     """Whether the sliding-window cache and the block tables come out of it, or only the paged KV cache."""
 
 
@@ -47,6 +47,6 @@ def plan_cache(
     pools: dict[int, int] = {}
     for kind in reversed(KINDS):
         taken = table_bytes + sum(pages * page_bytes[group] for group, pages in pools.items())
-        left = budget.size - taken if budget.rings_included else budget.size
+        left = budget.size - taken if budget.includes_windows else budget.size
         pools |= kind.pool_sizes(plan, Allowance(budget.size, taken, left, page_bytes, kv_pages, checkpoints))
     return replace(plan, pages=tuple(pools[group] for group in groups))

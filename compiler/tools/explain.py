@@ -189,7 +189,7 @@ def _node_as_dict(path: str, node: Node) -> dict[str, Any]:
 
 
 def _group_as_text(group: dict[str, Any]) -> str:
-    name = f"rings of window {group['window']}" if group["window"] else "shared pool"
+    name = f"sliding window of {group['window']}" if group["window"] else "shared pool"
     return f"  {name}: {group['layers']} layers, {group['bytes_per_token']:,} bytes a token, {group['pages']:,} pages"
 
 

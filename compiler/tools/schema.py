@@ -1,14 +1,17 @@
 """The JSON Schema of a literal spec, from which editors complete and check one."""
 
 import json
+import re
 from typing import Any
 
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from compiler.spec.bundled import bundled
+from compiler.spec.definitions import bundled_definitions
 from compiler.spec.document import REAL
-from compiler.spec.outline import KINDS, Header, Run
+from compiler.spec.ops import KINDS
+from compiler.spec.outline import Header, Run
 from compiler.spec.scheme import Constant, Packing, Storage
 
 type Json = dict[str, Any]
@@ -17,6 +20,7 @@ _TEXT: Json = {"type": "string"}
 _NULL: Json = {"type": "null"}
 # To some YAML readers, `131_072` and `1e-5` are text.
 _NUMERAL: Json = {"type": "string", "pattern": f"^{REAL.pattern}"}
+_EXPRESSION: Json = {"type": "string", "pattern": "^\\$"}
 _NAMING: Json = {
     "like": _TEXT | {"description": "Copies an op. Each key given replaces the copied one whole; null removes it."},
     "as": {"type": ["string", "null"], "description": "The last part of the path that its parameters are under."},
@@ -28,11 +32,12 @@ def schema() -> str:
     definitions = _models()
     header = definitions.pop("Header")
     sections = {
-        "ops": _mapping_of(_ref("Op")) | {"description": "Named ops."},
-        "layer_types": _mapping_of(_ref("Block")) | {"description": "Named blocks."},
-        "input": _ref("Block") | {"description": "A block that starts with the embedding."},
+        "define": _mapping_of(_ref("Definition")) | {"description": "New kinds of op, written as equations."},
+        "ops": {"description": "Named ops."},
+        "layer_types": {"description": "Named blocks."},
+        "input": {"description": "A block that starts with the embedding."},
         "layers": _one_or_more({"anyOf": [_TEXT, _ref("Run")]}) | {"description": "Layer types, or runs of them."},
-        "output": _ref("Block") | {"description": "A block that holds the `lm_head`."},
+        "output": {"description": "A block that holds the `lm_head`."},
         "checkpoint": _ref("Scheme") | {"description": "The scheme that names the tensors."},
     }
     document = {
@@ -40,7 +45,11 @@ def schema() -> str:
         "title": "specjit spec",
         **_closed(header["properties"] | sections),
         "required": ["version", "hidden", "vocab", "context", "layer_types", "input", "layers", "output"],
-        "$defs": definitions | _blocks() | _schemes(),
+        # A schema cannot look up the names that a spec defines, so with `define` any kind of op passes.
+        "if": {"required": ["define"]},
+        "then": _sections_of("Open"),
+        "else": _sections_of(""),
+        "$defs": definitions | _definition() | _blocks("") | _blocks("Open") | _schemes(),
     }
     return json.dumps(document, indent=2)
 
@@ -55,7 +64,11 @@ def _models() -> Json:
         for key, field in definition.get("properties", {}).items():
             field.pop("title", None)
             if key not in definition.get("required", ()):
-                definition["properties"][key] = _nullable(field)
+                definition["properties"][key] = _or(field, _NULL)
+    for name in _within_ops(definitions):
+        for key, field in definitions[name].get("properties", {}).items():
+            if key != "op":
+                definitions[name]["properties"][key] = _or(field, _EXPRESSION)
     for name in {model.__name__ for model in KINDS.values()}:
         definition = definitions[name]
         definition["properties"] |= _NAMING
@@ -66,21 +79,52 @@ def _models() -> Json:
     return definitions
 
 
-def _blocks() -> Json:
+def _within_ops(definitions: Json) -> set[str]:
+    """The names of the ops' models, and of those that they refer to."""
+    names = [model.__name__ for model in KINDS.values()]
+    for name in names:
+        names += set(re.findall(r"#/\$defs/(\w+)", json.dumps(definitions[name]))).difference(names)
+    return set(names)
+
+
+def _definition() -> Json:
+    parts = {
+        "fields": {"type": ["object", "null"], "description": "Each field's default, or `required`."},
+        "equations": {
+            "type": "object",
+            "minProperties": 1,
+            "description": "Named expressions. The last is the result.",
+        },
+    }
+    return {"Definition": _closed(parts) | {"required": ["equations"]}}
+
+
+def _sections_of(prefix: str) -> Json:
+    op, block = _ref(f"{prefix}Op"), _ref(f"{prefix}Block")
+    return {"properties": {"ops": _mapping_of(op), "layer_types": _mapping_of(block), "input": block, "output": block}}
+
+
+def _blocks(prefix: str) -> Json:
+    """With a prefix, for a spec that has kinds of op of its own."""
     kinds = {kind: _ref(model.__name__) for kind, model in KINDS.items()}
+    for kind, definition in bundled_definitions().items():
+        kinds[kind] = _closed({"op": {"const": kind}} | _NAMING | {name: {} for name in definition.fields})
     by_kind = [
         {"if": {"required": ["op"], "properties": {"op": {"const": kind}}}, "then": fields}
         for kind, fields in kinds.items()
     ]
     # A copy's kind is that of another op, where a schema cannot look.
-    copy = {"if": {"required": ["op"]}, "else": {"required": ["like"], "anyOf": list(kinds.values())}}
-    residual = _ref("Block") | {"description": "Adds its input to the result of a block."}
-    branches = {"type": "array", "items": _ref("Block"), "minItems": 2, "description": "Adds the blocks' results."}
+    copied = {} if prefix else {"anyOf": list(kinds.values())}
+    copy = {"if": {"required": ["op"]}, "else": {"required": ["like"]} | copied}
+    names = _TEXT | {"examples": list(kinds)} if prefix else {"enum": list(kinds)}
+    block = _ref(f"{prefix}Block")
+    residual = block | {"description": "Adds its input to the result of a block."}
+    branches = {"type": "array", "items": block, "minItems": 2, "description": "Adds the blocks' results."}
     wirings = [_closed({key: body}) | {"required": [key]} for key, body in (("residual", residual), ("sum", branches))]
     return {
-        "Op": {"type": "object", "properties": {"op": {"enum": list(kinds)}} | _NAMING, "allOf": [*by_kind, copy]},
-        "Step": {"anyOf": [_TEXT, _ref("Op"), *wirings]},
-        "Block": _one_or_more(_ref("Step")),
+        f"{prefix}Op": {"type": "object", "properties": {"op": names} | _NAMING, "allOf": [*by_kind, copy]},
+        f"{prefix}Step": {"anyOf": [_TEXT, _ref(f"{prefix}Op"), *wirings]},
+        f"{prefix}Block": _one_or_more(_ref(f"{prefix}Step")),
     }
 
 
@@ -98,11 +142,11 @@ def _schemes() -> Json:
     return {"Scheme": {"anyOf": [_TEXT | {"examples": list(bundled("checkpoints"))}, inline]}}
 
 
-def _nullable(field: Json) -> Json:
+def _or(field: Json, choice: Json) -> Json:
     notes = {key: field[key] for key in ("description", "default") if key in field}
     rest = {key: value for key, value in field.items() if key not in notes}
     choices = rest.get("anyOf", [rest])
-    return notes | {"anyOf": choices if _NULL in choices else [*choices, _NULL]}
+    return notes | {"anyOf": choices if choice in choices else [*choices, choice]}
 
 
 def _ref(name: str) -> Json:

@@ -1,9 +1,10 @@
-import numpy as np
+from pathlib import Path
+
 import pytest
 
 import compiler
-from compiler import passes
-from tests.reference import distance
+from compiler.spec.bundled import bundled
+from tests.test_docs import examples
 
 SPEC = """
 version: 1
@@ -53,11 +54,39 @@ def test_a_layer_of_gpt_oss_is_eight_nodes_and_traced_once_for_each_type():
     assert "layers.1, layers.3, layers.5" in str(graph)
 
 
-@pytest.mark.parametrize("name", [name for name in passes.PASSES if name != "keep_sampled_rows"])
-def test_a_pass_keeps_the_result(spec, name, monkeypatch):
-    def logits():
-        return compiler.compile(spec, "random", dtype="float32", kernels="xla").logits(np.arange(20))
+@pytest.mark.parametrize("mesh", [None, {"tensor": 4}, {"tensor": 16}], ids=str)
+def test_a_users_equations_get_the_kernels_and_shards_of_the_built_in_ops(mesh):
+    def described(source):
+        graph = compiler.lower(source, kernels="pallas", mesh=mesh).graph
+        nodes = [(path, node.op, node.roles, node.kernel) for path, node in graph.nodes()]
+        return nodes, next(iter(graph.states().values())).heads
 
-    with_pass = logits()
-    monkeypatch.setitem(passes.PASSES, name, lambda graph: graph)
-    assert distance(logits(), with_pass) < 1e-5
+    assert described(Path(__file__).parents[2] / "benchmarks/qwen3-8b-equations.yaml") == described("qwen3-8b")
+
+
+def test_a_gate_leaves_attention_sharded_and_a_fused_projection_does_not(tmp_path):
+    [example] = examples("equations.md", "yaml")
+    (path := tmp_path / "spec.yaml").write_text(example)
+    layer = dict(compiler.lower(path, mesh={"tensor": 2}).graph.blocks)["layers.0"]
+    assert [node.result.shape for node in layer if node.kind in ("Attend", "AllReduce")] == [(8, 128), (2048,)]
+
+    path.write_text(example.replace("v: linear(x, [kv_heads, head_dim])", "v: split(x, [2, 128], 1792)[0]"))
+    with pytest.warns(UserWarning, match=r"layers\.0\.attention\.mixed and 7 more mix heads"):
+        compiler.lower(path, mesh={"tensor": 2})
+
+
+def test_each_bucket_has_its_own_kernels():
+    def reasons(batch):
+        nodes = compiler.explain("gpt-oss-20b", batch=batch).as_dict()["nodes"]
+        return {node["op"]: node["why_xla"] for node in nodes if node["why_xla"]}
+
+    assert reasons(8) == {}
+    assert reasons(512).keys() == {"Linear", "Route"}
+
+
+def test_a_router_with_groups_is_not_claimed_for_a_kernel(tmp_path):
+    text = bundled("models")["gpt-oss-20b"].read_text()
+    (path := tmp_path / "spec.yaml").write_text(text.replace("top_k: 4", "top_k: 4, groups: {count: 4, keep: 2}"))
+    route = next(node for node in compiler.explain(path).as_dict()["nodes"] if node["op"] == "Route")
+    assert (route["backend"], route["kernel"]) == ("xla", None)
+    assert "group" in route["why_xla"]

@@ -8,6 +8,7 @@ from compiler.spec import literal_spec
 from compiler.spec.bundled import bundled
 from compiler.tools.schema import schema
 from tests.reference import families
+from tests.test_docs import examples
 
 SCHEMA = json.loads(schema())
 VALIDATOR = Draft202012Validator(SCHEMA)
@@ -48,6 +49,8 @@ def test_bundled_schemes_are_accepted_in_place(name):
     ("old", "new"),
     [
         ("131072", "131_072"),
+        ("window: 128", "window: $(128 + layer)"),
+        ("alpha: 1.702", "alpha: $(1 + layer)"),
         ("window: 128", "window: null, sinks: null, as: null, bias: [q, v]"),
         ("{kind: swiglu, alpha: 1.702, clamp: 7, up_offset: 1}", "geglu"),
         ("{pattern: [sliding, full], count: 24}", "[full, {type: sliding, count: 3}]"),
@@ -79,3 +82,18 @@ def test_other_forms_are_accepted(old, new):
 )
 def test_faulty_specs_are_rejected(old, new):
     assert faults(edited(old, new))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "accepted"),
+    [
+        ("", "", True),
+        ("[norm, attention]", "[norm, {like: attention, theta: 5}]", True),
+        ("equations:", "equation:", False),
+        ("{op: rms_norm}", "{op: rms_norm, epsilon: 1}", False),
+    ],
+)
+def test_a_spec_with_definitions(old, new, accepted):
+    [example] = examples("equations.md", "yaml")
+    assert old in example
+    assert (faults(example.replace(old, new)) == []) == accepted

@@ -51,7 +51,7 @@ def test_a_place_without_one(folder, tmp_path, given, message):
 def test_with_random_weights(folder, tmp_path):
     larger = save_tokenizer(tmp_path / "larger.json", [*WORDS, "extra"])
     (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "extra"}')
-    with pytest.warns(UserWarning, match="has 97 tokens, but llama has 96"):
+    with pytest.warns(UserWarning, match="has 97 tokens, but the spec has 96"):
         model = compiler.compile(folder, "random", tokenizer=larger, **SMALL)
     [done] = model.generate(["w5 w9"], compiler.Sampling(max_tokens=3))
     assert done.text.split() == [WORDS[token] for token in done.tokens]

@@ -52,20 +52,20 @@ def report_phases(
     starts = [by_step[id(step)][0][1].event.start for step in traced[:1]] + ends
     for phase in dict.fromkeys(map(phase_of, traced)):
         own = [index for index, step in enumerate(traced) if phase_of(step) == phase]
-        totals, turns = defaultdict[Place, _Total](_Total), 0
+        totals, passes = defaultdict[Place, _Total](_Total), 0
         for step in (traced[index] for index in own):
             for place, each in by_step[id(step)]:
                 totals[place].seconds += each.event.seconds
-            turns += _add_costs(totals, program, step, limits, experts if phase == "decode" else 0)
+            passes += _add_costs(totals, program, step, limits, experts if phase == "decode" else 0)
         busy = sum(_busy_seconds(by_step[id(traced[index])]) for index in own)
         seconds = sum(total.seconds for total in totals.values())
         phases[phase] = {
-            "steps": turns,
-            "seconds_per_step": seconds / turns,
-            "idle_seconds_per_step": max(0.0, sum(ends[index] - starts[index] for index in own) - busy) / turns,
+            "steps": passes,
+            "seconds_per_step": seconds / passes,
+            "idle_seconds_per_step": max(0.0, sum(ends[index] - starts[index] for index in own) - busy) / passes,
             "attributed": sum(t.seconds for place, t in totals.items() if not place.path.startswith("(")) / seconds,
-            "kinds": _rows(totals, turns, lambda place: place.kind),
-            "nodes": _rows(totals, turns, lambda place: place.path),
+            "kinds": _rows(totals, passes, lambda place: place.kind),
+            "nodes": _rows(totals, passes, lambda place: place.path),
             "timeline": _timeline(by_step[id(traced[own[len(own) // 2]])]),
         }
     return phases
@@ -94,17 +94,17 @@ def locate(graph: Graph, events: Iterable[Attributed]) -> list[Located]:
 
 
 def _add_costs(totals: dict[Place, _Total], program: Program, step: Step, limits: Limits, experts: float) -> int:
-    """Returns the step's turns: more than one in multi-step decode."""
-    turns = step.forward_passes
-    for turn in range(turns):
-        going = (row for row, samples in zip(step.rows, step.samples, strict=True) if turn < max(1, len(samples)))
-        shapes = Counter((row.start + turn, len(row.tokens)) for row in going)
+    """Returns the step's forward passes: more than one in multi-step decode."""
+    passes = step.forward_passes
+    for offset in range(passes):
+        going = (row for row, samples in zip(step.rows, step.samples, strict=True) if offset < max(1, len(samples)))
+        shapes = Counter((row.start + offset, len(row.tokens)) for row in going)
         rows = [Chunks(*shape, times) for shape, times in shapes.items()]
         for path, node, cost in node_costs(program, rows, experts or None, every_logit=step.scoring):
             total = totals[Place(path, node.kind)]
             total.cost += cost
             total.least += cost.least_seconds(limits)
-    return turns
+    return passes
 
 
 def _rows(totals: dict[Place, _Total], steps: int, key: Callable[[Place], str]) -> list[dict[str, Any]]:
