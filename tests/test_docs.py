@@ -13,11 +13,12 @@ from typer.testing import CliRunner
 
 import compiler
 from compiler.cli import app
-from compiler.ops import rope, route
+from compiler.ops import registry, rope, route
 from compiler.ops.registry import primitives
 from compiler.spec import load_spec, ops, scheme
 from compiler.spec.bundled import bundled
 from compiler.spec.outline import KINDS, SPEC_KEYS
+from tests.ops import harness
 from tests.reference import families
 from tests.reference.agreement import SMALL, assert_agrees
 
@@ -106,3 +107,11 @@ def test_the_tutorial(tmp_path, monkeypatch):
     assert list(names["errors"]) == ["input", "layers.0", "output"]
     assert max(names["errors"].values()) < 1e-4
     assert len(run(generate).split()) == 4
+
+
+def test_the_example_primitive(tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "_PRIMITIVES", known := dict(primitives()))
+    monkeypatch.setattr("compiler.spec.equations.primitives", lambda: known)
+    exec(examples("compiler.md", "python")[0], {"__name__": __name__})
+    x, result, _ = harness.run(tmp_path, {"out": "reshape(cumsum(reshape(x, [3, 4])), hidden)"})
+    np.testing.assert_allclose(result, x.reshape(-1, 3, 4).cumsum(-1).reshape(-1, 12), atol=1e-6)

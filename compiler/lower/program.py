@@ -65,7 +65,7 @@ class Program:
             sequences=options.max_sequences,
             step_tokens=options.step_tokens,
             kv_pages=options.kv_pages,
-            checkpoints=options.prefix_cache,
+            prefix_caching=options.prefix_cache,
         )
         self.abstract_kv = abstract_kv(caches, self.cache_plan, stored, devices)
         self._manual_batches = ManualBatches(self.cache_plan, spec.vocab)

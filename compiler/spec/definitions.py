@@ -59,8 +59,16 @@ class Definition:
 
     def read_fields(self, node: Node, faults: Faults) -> dict[str, Any] | None:
         """Those that an op of this kind sets. A null is an absent key."""
-        entries = without_nulls(node.entries(faults, ["op", *self.fields]))
-        given = {name: value.plain() for name, value in entries.items() if name != "op"}
+        entries = without_nulls(node.entries(faults))
+        kind = entries.pop("op")
+        for name, value in entries.items():
+            if name in self.fields:
+                continue
+            remedy = suggest(name, self.fields)
+            if value.start.file != kind.place.file:  # An heir changed the op's kind, and inherited its other keys.
+                remedy = f"`{self.name}` has no such field; add one, or write `{name}: null` beside `op: {self.name}`"
+            faults.add(value.start, f"unknown key `{name}`; {remedy}")
+        given = {name: value.plain() for name, value in entries.items() if name in self.fields}
         missing = self.missing(given)
         for name in missing:
             faults.add(node.start, f"`{name}` is missing; add it here")
@@ -91,13 +99,6 @@ def bundled_definition(name: str) -> Definition:
     definition = _read(name, read_document(bundled("ops")[name], faults), faults, typed)
     faults.raise_any()
     return replace(definition, is_bundled=True)
-
-
-def field_names(definition: Node) -> list[str]:
-    match definition.value:
-        case {"fields": Node(dict(fields))}:
-            return list(fields)
-    return []
 
 
 def kinds_in(node: Node) -> set[str]:

@@ -58,6 +58,7 @@ class Reader:
     use: str = ""
     """The path of the op that is being read."""
     _calling: list[Definition] = field(default_factory=list)
+    _reported: set[Place] = field(default_factory=set)
     _equations: int = 0
 
     def built_in(self, op: BuiltIn, line: Line, x: Value) -> Value:
@@ -104,7 +105,10 @@ class Reader:
         raise ShapeError(f"there is no such function; {remedy}, define it, or pass it to `compile` in `functions`")
 
     def fault(self, place: Place, message: str) -> None:
-        self.faults.add(place, f"{message} (in {self.use})")
+        """An equation is read for each use of its op, and the first use that fails speaks for all."""
+        if place not in self._reported:
+            self._reported.add(place)
+            self.faults.add(place, f"{message} (in {self.use})")
 
     def _evaluate(self, definition: Definition, equation: Equation, line: Line, names: dict[str, Any]) -> Any:
         """A value for each of its targets, or None after a fault."""

@@ -35,6 +35,11 @@ def is_family(root: Node) -> bool:
 
 def find_family(config: Config, faults: Faults) -> Node:
     """The bundled family that matches `config`."""
+    # Reading them all takes a tenth of a second, and most are named after their `model_type`.
+    if path := bundled("families").get(str(config.values.get("model_type"))):
+        root = read_document(path, faults)
+        if (condition := root.entries(faults).get("match")) and _matches(condition, config, faults):
+            return root
     families = {name: read_document(path, faults) for name, path in bundled("families").items()}
     conditions = {name: match for name, root in families.items() if (match := root.entries(faults).get("match"))}
     for name, condition in conditions.items():

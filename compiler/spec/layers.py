@@ -122,8 +122,8 @@ def _with_op_names(node: Node, rename: Callable[[Node], str]) -> Node:
     match node.value:
         case str():
             return replace(node, value=rename(node))
-        case {"like": Node(str()) as original, **fields}:
-            return replace(node, value=fields | {"like": _with_op_names(original, rename)})
+        case dict(entries) if "like" in entries and isinstance(entries["like"].value, str):
+            return replace(node, value=entries | {"like": _with_op_names(entries["like"], rename)})
         case {"op": _}:
             return node
         case list(children):

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection, Iterable, Iterator
 
-from compiler.spec.definitions import field_names
 from compiler.spec.document import Node
 from compiler.spec.faults import Faults, suggest
 from compiler.spec.fields import known_fields
@@ -16,14 +15,11 @@ _TOKEN = re.compile(r"""'([^']*)'|"([^"]*)"|(?<![\w.])([^\W\d]\w*)""")
 
 
 def check_fields(ops: dict[str, Node], definitions: dict[str, Node], faults: Faults) -> None:
-    """Reports the keys that an op's kind does not have."""
+    """Reports the keys that a built-in op does not have. A defined one is checked where it is used."""
     for node in ops.values():
         kind = _kind(node, ops)
-        fields = _without(node, ("like", "as", "let"))
-        if kind in definitions:
-            fields.entries(faults, ["op", *field_names(definitions[kind])])
-        elif kind in KINDS:
-            known_fields(KINDS[kind], fields, faults)
+        if kind in KINDS and kind not in definitions:
+            known_fields(KINDS[kind], _without(node, ("like", "as", "let")), faults)
 
 
 def check_names(

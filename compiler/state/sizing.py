@@ -32,9 +32,9 @@ def plan_cache(
     sequences: int,
     step_tokens: int,
     kv_pages: int | None,
-    checkpoints: bool,
+    prefix_caching: bool,
 ) -> CachePlan:
-    """`caches` has an entry for each layer. `checkpoints` leaves room for what prefix caching keeps."""
+    """`caches` has an entry for each layer. `prefix_caching` leaves room for snapshots."""
     layer_windows = sliding_windows((cache.window for cache in caches), context)
     windows = tuple(sorted(set(layer_windows)))
     plan = CachePlan(page_size, context, sequences, step_tokens, (), windows, replay_tokens(layer_windows))
@@ -48,5 +48,5 @@ def plan_cache(
     for kind in reversed(KINDS):
         taken = table_bytes + sum(pages * page_bytes[group] for group, pages in pools.items())
         left = budget.size - taken if budget.includes_windows else budget.size
-        pools |= kind.pool_sizes(plan, Allowance(budget.size, taken, left, page_bytes, kv_pages, checkpoints))
+        pools |= kind.pool_sizes(plan, Allowance(budget.size, taken, left, page_bytes, kv_pages, prefix_caching))
     return replace(plan, pages=tuple(pools[group] for group in groups))

@@ -101,12 +101,13 @@ class Explanation:
         giga = {name: f"{value / 1e9:.2f} GB" for name, value in facts.items() if name.endswith("_bytes")}
         several = mesh.size > 1
         where = f"{mesh.size} x {facts['device']} ({mesh}), each of which runs:" if several else facts["device"]
-        exchanges = (
+        sent = (
             f"Each device sends {facts['decode_exchange_bytes'] / 1e6:,.3f} MB in that decode step, and "
             f"{facts['prefill_exchange_bytes'] / 1e6:,.3f} MB in that prefill. The least times leave this out."
         )
         work = f"{facts['batch']} x {facts['length']:,} tokens"
-        work += ", which does not fit" * (facts["batch"] > facts["sequences_that_fit"])
+        if facts["batch"] > facts["sequences_that_fit"]:
+            work += ", which does not fit"
         return "\n".join(
             [
                 f"{visible(facts['spec'])} on {where}\n\n{self.graph()}",
@@ -121,7 +122,7 @@ class Explanation:
                 f"(max_sequences is {facts['max_sequences']:,})",
                 f"Least time for a decode step at {work}: {facts['least_decode_seconds'] * 1e3:.3f} ms",
                 f"Least time to prefill {work}: {facts['least_prefill_seconds'] * 1e3:.3f} ms",
-                *[exchanges] * several,
+                *([sent] if several else []),
             ]
         )
 

@@ -107,14 +107,19 @@ def _sections_of(prefix: str) -> Json:
 def _blocks(prefix: str) -> Json:
     """With a prefix, for a spec that has kinds of op of its own."""
     kinds = {kind: _ref(model.__name__) for kind, model in KINDS.items()}
+    copies = list(kinds.values())
+    typed = {name for model in KINDS.values() for name in model.model_fields}
     for kind, definition in bundled_definitions().items():
         kinds[kind] = _closed({"op": {"const": kind}} | _NAMING | {name: {} for name in definition.fields})
+        # Its fields have no types, so it stands only for copies that no built-in op can.
+        if own := [name for name in definition.fields if name not in typed]:
+            copies.append(kinds[kind] | {"anyOf": [{"required": [name]} for name in own]})
     by_kind = [
         {"if": {"required": ["op"], "properties": {"op": {"const": kind}}}, "then": fields}
         for kind, fields in kinds.items()
     ]
     # A copy's kind is that of another op, where a schema cannot look.
-    copied = {} if prefix else {"anyOf": list(kinds.values())}
+    copied = {} if prefix else {"anyOf": copies}
     copy = {"if": {"required": ["op"]}, "else": {"required": ["like"]} | copied}
     names = _TEXT | {"examples": list(kinds)} if prefix else {"enum": list(kinds)}
     block = _ref(f"{prefix}Block")

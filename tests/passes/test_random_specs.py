@@ -1,5 +1,7 @@
 """No pass and no mesh changes the logits of a random spec. The reference is its graph before any pass."""
 
+from itertools import pairwise
+
 import jax
 import numpy as np
 import pytest
@@ -65,5 +67,5 @@ def test_the_verifier_accepts_every_stage_of_many(tmp_path):
     for seed in range(100, 120):
         (tmp_path / "random.yaml").write_text(random_spec(seed))
         stages = list(passes.optimize(load_spec(tmp_path / "random.yaml"), {}, MeshShape(**MESHES[seed % 3])))
-        changed |= {name for (_, before), (name, after) in zip(stages, stages[1:], strict=False) if before != after}
+        changed |= {name for (_, before), (name, after) in pairwise(stages) if before != after}
     assert changed == ALL_PASSES.keys()

@@ -81,7 +81,7 @@ def make_scheduler(windows, *, step_tokens, prefix_caching=True, multi_step=1, *
         budget=Budget(1),
         context=90,
         step_tokens=step_tokens,
-        checkpoints=prefix_caching,
+        prefix_caching=prefix_caching,
         **sizes,
     )
     counters = Counter()

@@ -148,7 +148,7 @@ define:
     equations:
       out: linear(x, size)
 ops:
-  mlp: {op: scaled_mlp, width: null, by: $depth_scale}
+  mlp: {op: scaled_mlp, width: null, bias: null, by: $depth_scale}
   attention: {scale: $(config.activation / (layer + 1))}
 """
 
@@ -166,6 +166,11 @@ def test_a_family_with_definitions_and_fields_by_layer(sources, tmp_path):
     (tmp_path / "literal.yaml").write_text(literal := literal_spec(*arguments))
     assert "does not use" not in literal
     assert load_spec(tmp_path / "literal.yaml") == spec
+
+
+def test_an_inherited_key_that_the_new_kind_lacks(sources):
+    with pytest.raises(SpecError, match="write `bias: null` beside `op: scaled_mlp`"):
+        load_spec(*sources(LLAMA | {"scales": [1] * 99, "activation": 6}, FAMILY.replace("bias: null, ", "")))
 
 
 @pytest.mark.parametrize(
