@@ -22,7 +22,9 @@ def assert_agrees(model, record, tolerance):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize(
+    "name", ["smollm2", "pythia", *(pytest.param(name, marks=pytest.mark.slow) for name in ("granite", "gpt2"))]
+)
 def test_published_models(name):
     model = compiler.compile(weights=PUBLISHED[name], dtype="float32", kernels="xla", kv_pages=32, step_tokens=64)
     assert_agrees(model, answers(name), 1e-3)
@@ -34,6 +36,7 @@ def test_tiny_gpt_oss(tiny_gpt_oss, options):
     assert_agrees(model, answers("gpt_oss"), 2e-4)
 
 
+@pytest.mark.slow
 def test_dense_experts_give_the_same_answers(tmp_path):
     model = compiler.compile(
         weights=tiny.gpt_oss(dense=True).write(tmp_path), dtype="float32", kernels="xla", kv_pages=8
@@ -41,6 +44,7 @@ def test_dense_experts_give_the_same_answers(tmp_path):
     assert_agrees(model, answers("gpt_oss"), 2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "name"),
     [("window: 12", "window: 5", "gpt_oss_window_5"), ("clamp: 7", "clamp: 3", "gpt_oss_clamp_3")],

@@ -27,6 +27,7 @@ def test_generate_prints_text():
     assert specjit("generate", PUBLISHED["pythia"], record["prompt"], *options).stdout == record["text"] + "\n"
 
 
+@pytest.mark.slow
 def test_import_check_and_generate_a_batch_of_ids(tiny_gpt_oss, tmp_path):
     (spec := tmp_path / "mine.yaml").write_text(specjit("import", tiny_gpt_oss).stdout)
     assert "holds every parameter" in specjit("check", spec, "--weights", tiny_gpt_oss).stdout

@@ -134,6 +134,7 @@ def test_what_a_family_cannot_honour_is_refused(name, setting, refused, derive):
         derive(families.config_of(name) | setting)
 
 
+@pytest.mark.slow
 @needs_cuda_compiler
 @pytest.mark.parametrize("name", bundled_specs())
 def test_a_bundled_spec_compiles_for_an_h100(name, tmp_path):

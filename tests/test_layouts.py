@@ -20,6 +20,7 @@ def logits_of(folder, layout, experts):
     return compiler.compile(folder, **SMALL).logits(RECORD["tokens"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "experts", "checkpoint"),
     [
@@ -34,6 +35,7 @@ def test_the_exact_gpt_oss_layouts(layout, experts, checkpoint, tmp_path):
     np.testing.assert_allclose(logits, RECORD["logits"], rtol=0, atol=TOLERANCE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("affine_experts", [False, True])
 def test_the_mlx_layout_differs_only_by_its_quantisation(affine_experts, tmp_path):
     packed, expanded = (

@@ -104,6 +104,7 @@ def test_agrees_with_a_loop_over_experts_and_with_the_jax_reference(storage, tok
     check_experts(backend, storage, spread(tokens, experts), hidden=192, experts=experts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokens", [3, 150])
 def test_no_token_is_dropped_when_all_choose_one_expert(tokens, backend):
     check_experts(backend, "mxfp4", np.full((tokens, 1), 2))

@@ -16,6 +16,7 @@ from tests.hlo import cache_copies, kernel_calls
 pytestmark = [needs_cuda_compiler, pytest.mark.optimised]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "attention"),
     [([[1]], "decode_attention"), ([[1], [2] * 1023], "prefill_attention")],

@@ -100,6 +100,7 @@ def test_more_memory_than_there_is_is_refused():
         compiler.compile("gemma-3-1b", "random", kv_pages=10**9)
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 @pytest.mark.parametrize("kv_dtype", ["float32", "bfloat16", "float16", "float8_e4m3fn"])
 def test_the_xla_step_aliases_every_kv_array_and_copies_none(tiny_gpt_oss, kv_dtype):
@@ -110,6 +111,7 @@ def test_the_xla_step_aliases_every_kv_array_and_copies_none(tiny_gpt_oss, kv_dt
     assert cache_copies(compiled.as_text(), program) == []
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 def test_the_kernels_in_the_interpreter_run_a_whole_model(tmp_path, monkeypatch):
     monkeypatch.setattr("pallas_kernels.attention.tiling._MOST_SPLITS", 2)  # The interpreter runs them one by one.

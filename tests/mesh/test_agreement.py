@@ -15,6 +15,10 @@ from tests.reference.unpaged import Unpaged
 from tests.runtime.checks import assert_exact, assert_idle, greedy, random_tokens
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def on_the_cpu():
     with jax.default_device(jax.devices("cpu")[0]):
@@ -24,16 +28,20 @@ def on_the_cpu():
 @pytest.mark.parametrize(
     ("name", "mesh"),
     [
-        ("llama", {"tensor": 2}),
+        slow("llama", {"tensor": 2}),
         ("gpt2", {"tensor": 4}),  # Tied, transposed and split end to end.
-        ("gpt_neox", {"tensor": 2}),  # Split by head, with parallel branches.
-        ("gemma2", {"tensor": 4}),  # A cap after the head.
-        ("qwen3", {"tensor": 4}),  # A norm for each head.
-        ("olmo2", {"tensor": 4}),  # A norm over all heads, some of them repeated.
+        slow("gpt_neox", {"tensor": 2}),  # Split by head, with parallel branches.
+        slow("gemma2", {"tensor": 4}),  # A cap after the head.
+        slow("qwen3", {"tensor": 4}),  # A norm for each head.
+        slow("olmo2", {"tensor": 4}),  # A norm over all heads, some of them repeated.
         ("gpt_oss", {"tensor": 2, "expert": 4}),
-        ("glm4_moe", {"tensor": 2}),  # Shared experts.
-        ("mimo_v2_flash", {"tensor": 2, "expert": 2}),
-        ("mixtral", {"expert": 2}),
+        slow("glm4_moe", {"tensor": 2}),  # Shared experts.
+        slow("mimo_v2_flash", {"tensor": 2, "expert": 2}),
+        slow("mixtral", {"expert": 2}),
+        slow("llama4_text", {"tensor": 2, "expert": 2}),  # Equations: a query temperature, and scaled inputs.
+        slow("afmoe", {"tensor": 2}),  # A gate on attention.
+        slow("stablelm", {"tensor": 2}),
+        slow("opt", {"tensor": 2}),
     ],
     ids=str,
 )
@@ -41,12 +49,14 @@ def test_families_agree_with_transformers(name, mesh, tmp_path):
     assert_agrees(compiler.compile(families.write_checkpoint(name, tmp_path), **SMALL, mesh=mesh), name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", [{"tensor": 6}, {"expert": 8}], ids=str)
 def test_mxfp4_experts_agree_with_transformers(tiny_gpt_oss, mesh):
     record, model = answers("gpt_oss"), compiler.compile(tiny_gpt_oss, **SMALL, mesh=mesh)
     assert distance(model.logits(record["tokens"]), record["logits"]) < 2e-4
 
 
+@pytest.mark.slow
 def test_batching_rings_prefixes_and_preemption(tmp_path, monkeypatch):
     """Three blocks of MXFP4 leave the fourth device none, and the vocabulary does not divide either."""
     monkeypatch.setattr(runner, "MULTI_STEP_PLATFORMS", {"cpu"})
@@ -87,6 +97,7 @@ def odd_sizes(tmp_path):
     return tmp_path / "odd.yaml"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", [{"tensor": 3}, {"tensor": 3, "expert": 2}], ids=str)
 def test_random_weights_and_the_callers_own_step_do_not_depend_on_the_mesh(odd_sizes, mesh):
     expected = compiler.compile(odd_sizes, "random", **SMALL).logits([49, 0, 17, 33])[-1:]
@@ -126,6 +137,7 @@ def test_a_mesh_starts_at_the_default_device(odd_sizes):
     assert {device for array in model.weights.values() for device in array.devices()} == set(devices[4:6])
 
 
+@pytest.mark.slow
 def test_the_commands_take_a_mesh(odd_sizes, tmp_path):
     def run(command):
         return CliRunner().invoke(app, command, catch_exceptions=False).stdout

@@ -18,6 +18,7 @@ from tests.hlo import cache_copies, kernel_calls
 from tests.reference import distance, wide
 
 
+@pytest.mark.slow
 @needs_cuda_compiler
 @pytest.mark.optimised
 @pytest.mark.parametrize(
@@ -54,6 +55,7 @@ def test_explain_gives_memory_and_exchanges_for_each_device():
     assert "Each device sends 9.875 MB" in str(explanation) and "sends" not in str(alone)
 
 
+@pytest.mark.slow
 @needs_cuda_compiler
 def test_emit_compiles_for_absent_devices(tiny_gpt_oss, tmp_path):
     compiler.explain(tiny_gpt_oss, kv_pages=8, mesh={"tensor": 2, "expert": 8}).emit(tmp_path)
@@ -62,8 +64,9 @@ def test_emit_compiles_for_absent_devices(tiny_gpt_oss, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mesh", [{"tensor": 4}, {"tensor": 2, "expert": 2}], ids=str)
-def test_the_first_devices_share_on_the_kernels(mesh, tmp_path):
+def test_the_first_devices_share_on_the_kernels(mesh, tmp_path, monkeypatch):
     """Its graph runs on a mesh of one, where the other devices' terms are missing on both back ends alike."""
+    monkeypatch.setattr(jax.lax, "all_gather", lambda logits, *_, **__: jax.numpy.tile(logits, (1, mesh["tensor"])))
     spec, alone = load_spec(wide.write_spec("gpt_oss", tmp_path)), Devices.find(MeshShape())
 
     def logits(dtype, kernels):

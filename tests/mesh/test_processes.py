@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
 from tests.mesh.process import work
 from tests.reference import families, tiny
@@ -40,6 +41,7 @@ def run_two(cases):
     return [json.loads(output.splitlines()[-1]) for output in outputs]
 
 
+@pytest.mark.slow
 def test_both_give_the_results_of_one_device(tmp_path):
     cases = [
         (str(tiny.gpt_oss(layers=2, width=64).write(tmp_path / "moe")), {"tensor": 2, "expert": 2}),

@@ -17,7 +17,7 @@ SMALL = {"dtype": "float32", "kernels": "xla", "kv_pages": 16, "page_size": 4, "
 def cases(names: Iterable[str]) -> list[Any]:
     """Parameters for a test that compiles each model."""
     return [
-        pytest.param(name, marks=[pytest.mark.slow] if name.removesuffix("_fused") in families.SLOW else [])
+        pytest.param(name, marks=[] if name.removesuffix("_fused") in families.QUICK else [pytest.mark.slow])
         for name in names
     ]
 

@@ -183,7 +183,7 @@ def mistral3(text_type: str, settings: dict[str, Any]) -> dict[str, Any]:
     return {"text_config": text, "vision_config": VISION | {"model_type": "pixtral", "patch_size": 8}}
 
 
-QUICK = {
+BUNDLED = {
     "gpt_oss": Model(
         "gpt_oss",
         COMMON
@@ -237,8 +237,6 @@ QUICK = {
     "afmoe": Model("afmoe", AFMOE),
     "apertus": Model("apertus", COMMON | BIASED | {"rope_parameters": LLAMA3}),
     "llama4_text": Model("llama4_text", LLAMA4 | BIASED),
-}
-SLOW = {
     "cohere": Model("cohere", COHERE),
     "nemotron": Model("nemotron", {"num_key_value_heads": 2, "norm_eps": 0.05, "rope_parameters": rope()}),
     "olmoe": Model("olmoe", COMMON | EXPERTS | {"clip_qkv": 1.2}),
@@ -306,7 +304,8 @@ SLOW = {
 }
 """The quick run leaves out the cases that compile these."""
 
-BUNDLED = QUICK | SLOW
+QUICK = {"llama", "gpt_oss", "gemma3_text", "gpt2", "glm4_moe", "olmo2", "opt", "afmoe", "llama4_text", "qwen3_moe"}
+"""Those that the quick tests compile."""
 
 
 def fused(name: str, **changes: Any) -> Model:

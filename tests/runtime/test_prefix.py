@@ -70,6 +70,7 @@ def test_prompts_of_one_batch_share_their_prefix(model, unpaged):
         assert_exact(unpaged, prompts[0], done)
 
 
+@pytest.mark.slow
 def test_it_can_be_switched_off(compiled, unpaged):
     model, prompt = compiled(kv_pages=14, prefix_cache=False), random_tokens(140, 30)
     assert [ask(model, unpaged, prompt)[0].cached_tokens for _ in range(2)] == [0, 0]

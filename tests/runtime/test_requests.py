@@ -122,6 +122,7 @@ def test_sampling_settings_do_not_vanish_into_the_chat_template(model):
         model.chat([{"role": "user", "content": "Hi"}], max_tokens=2)
 
 
+@pytest.mark.slow
 def test_a_thread_that_outlives_the_main_one_with_64_bit_jax(windowed):
     code = f"""if True:
         import threading, jax, compiler

@@ -48,7 +48,7 @@ def send_traffic(model, dice, longest):
 
 
 @pytest.mark.filterwarnings("ignore:a reply ended")
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
 def test_random_traffic_is_exact_and_loses_no_page(windowed, unpaged, seed, monkeypatch):
     monkeypatch.setattr(runner, "MULTI_STEP_PLATFORMS", {"gpu", "cpu"} if seed % 2 else set())
     dice, page_size = random.Random(seed), [1, 3, 4, 8, 16][seed]
@@ -100,6 +100,7 @@ def test_the_dense_model_agrees_with_its_reference(dense):
     assert distance(model.logits(tokens), Unpaged(*dense).logits(tokens)) < 2e-5
 
 
+@pytest.mark.slow
 def test_a_preempted_request_resumes_with_the_same_output(compiled, windowed, monkeypatch):
     prompts = [random_tokens(seed, 9) for seed in range(4)]
     settings = [Sampling(max_tokens=30, seed=seed, repetition_penalty=1.5) for seed in range(4)]
@@ -111,6 +112,7 @@ def test_a_preempted_request_resumes_with_the_same_output(compiled, windowed, mo
     assert tight.stats()["preemptions"] and multi_step.stats()["preemptions"]
 
 
+@pytest.mark.slow
 def test_nothing_compiles_after_warming_up(compiled, caplog):
     model = compiled(max_sequences=9, step_tokens=70)
     model.warm_up()

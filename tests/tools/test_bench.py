@@ -18,6 +18,7 @@ def test_the_figures_of_a_run_agree_with_each_other(tiny_gpt_oss, tmp_path):
     assert (3 * 4 + 4) / 4 < figure["experts_per_layer"] <= (3 * 4 + 8) / 4
 
 
+@pytest.mark.slow
 def test_the_default_work_fits_a_small_model_and_its_name_stays_text(tiny_gpt_oss, tmp_path):
     (spec := tmp_path / "spec.yaml").write_text(literal(tiny_gpt_oss, None).replace("name: gpt_oss", "name: a[/b]"))
     table = CliRunner().invoke(app, ["bench", str(spec), "--context", "8"], catch_exceptions=False).stdout

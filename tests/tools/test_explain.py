@@ -42,6 +42,7 @@ def test_a_bad_option_is_named(option):
         compiler.explain("gpt-oss-20b", **option)
 
 
+@pytest.mark.slow
 @needs_cuda_compiler
 def test_emit_writes_three_levels(tiny_gpt_oss, tmp_path):
     files = {path.name: path.read_text() for path in compiler.explain(tiny_gpt_oss, kv_pages=8).emit(tmp_path)}
