@@ -1,9 +1,10 @@
 """Collects a block's nodes as its equations are read."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from compiler.ir.graph import Block, Node, take_name
+from compiler.ir.graph import Block, Node
 from compiler.ir.op import Op
 from compiler.ir.types import ShapeError, State, Value
 from compiler.ir.weights import Init, Parameter, Shape, Weight
@@ -15,13 +16,19 @@ class BlockBuilder:
     nodes: list[Node] = field(default_factory=list)
     latest_states: list[Value] = field(default_factory=list)
     _names: set[str] = field(default_factory=set)
+    _numbers: Counter[str] = field(default_factory=Counter)
     _paths: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self._names.update(value.name for value in self.inputs)
 
     def fresh_name(self, name: str, *, numbered: bool = False) -> str:
-        return take_name(name, self._names, numbered=numbered)
+        """A number after `#` tells apart those of one name."""
+        if not numbered and name not in self._names:
+            self._names.add(name)
+            return name
+        self._numbers[name] += 1
+        return f"{name}#{self._numbers[name]}"
 
     def claim(self, path: str) -> str:
         """Reserves the path of a parameter or of state."""
@@ -29,6 +36,9 @@ class BlockBuilder:
             raise ShapeError(f"two things would be kept under `{path}`; give each a line or a name of its own")
         self._paths.add(path)
         return path
+
+    def owns_parameters(self, op_path: str) -> bool:
+        return any(path.startswith(f"{op_path}.") for path in self._paths)
 
     def finish(self, result: Value) -> Block:
         return Block.link(self.inputs, self.nodes, [value.name for value in (result, *self.latest_states)])
@@ -52,10 +62,14 @@ class Line:
     def _node_name(self) -> str:
         return self.path.replace(".", "/", 1)
 
-    def name_result[T](self, result: T) -> T | Value:
-        """The nodes of a line are numbered, as in `attention/q#1`, except for the one that gives its result."""
-        last = self.block.nodes[-1] if self.block.nodes else None
-        if last is None or last.results != (result,) or not last.name.startswith(f"{self._node_name}#"):
+    def named[T](self, compute: Callable[[], T]) -> T | Value:
+        """What `compute` gives. A line's nodes are numbered, as in `attention/q#1`, except the one with its result."""
+        earlier = len(self.block.nodes)
+        result = compute()
+        if len(self.block.nodes) == earlier:
+            return result
+        last = self.block.nodes[-1]
+        if last.results != (result,) or not last.name.startswith(f"{self._node_name}#"):
             return result
         self.block.nodes[-1] = Node.make(self.block.fresh_name(self._node_name), last.op, last.inputs, last.weights)
         return self.block.nodes[-1].result

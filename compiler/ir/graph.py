@@ -92,14 +92,19 @@ class Block:
     outputs: tuple[Value, ...]
 
     @classmethod
-    def link(cls, inputs: Sequence[Value], nodes: Iterable[Node], outputs: Iterable[str]) -> Self:
-        """Connects values by their names: it orders the nodes, drops the dead ones, and infers every type anew."""
+    def link(
+        cls, inputs: Sequence[Value], nodes: Iterable[Node], outputs: Iterable[str], *, retype: bool = False
+    ) -> Self:
+        """Connects values by their names: it orders the nodes, and drops the dead ones.
+
+        Types are inferred anew where a node's operands have changed, and with `retype` everywhere.
+        """
         output_names = list(outputs)
         values = {value.name: value for value in inputs}
         linked = []
         for node in _live_in_order(list(nodes), output_names):
-            operands = [values[value.name] for value in node.inputs]
-            linked.append(node.remade(inputs=operands))
+            operands = tuple(values[value.name] for value in node.inputs)
+            linked.append(node.remade(inputs=operands) if retype or operands != node.inputs else node)
             values |= {result.name: result for result in linked[-1].results}
         return cls(tuple(inputs), tuple(linked), tuple(values[name] for name in output_names))
 
@@ -121,7 +126,8 @@ class Block:
     def fresh_name(self, name: str) -> str:
         """For a node or a value that a pass adds."""
         taken = {*self._producers, *(value.name for value in self.inputs), *(node.name for node in self.nodes)}
-        return take_name(name, taken)
+        candidates = (f"{name}#{number}" if number else name for number in itertools.count())
+        return next(candidate for candidate in candidates if candidate not in taken)
 
     @functools.cached_property
     def _consumers(self) -> dict[str, list[Node]]:
@@ -143,14 +149,6 @@ class Block:
         lines = [f"takes {inputs}"] if inputs else []
         lines += [*map(str, self.nodes), f"gives {', '.join(value.name for value in self.outputs)}"]
         return "".join(f"  {line}\n" for line in lines)
-
-
-def take_name(name: str, taken: set[str], *, numbered: bool = False) -> str:
-    """The name itself if it is free, or else with the first free number. It is then taken."""
-    candidates = (f"{name}#{number}" if number else name for number in itertools.count(int(numbered)))
-    free = next(candidate for candidate in candidates if candidate not in taken)
-    taken.add(free)
-    return free
 
 
 def streams(values: Iterable[Value]) -> list[Value]:

@@ -10,10 +10,10 @@ type Rule = Callable[[Node, Block], Sequence[Node] | None]
 """If the pattern at a node matches, the nodes to add. They replace those that have results of the same names."""
 
 
-def rewrite(block: Block, *rules: Rule) -> Block:
-    """Applies the rules until none matches. What they leave unused is dropped."""
+def rewrite(block: Block, rule: Rule) -> Block:
+    """Applies the rule until it matches nowhere. What it leaves unused is dropped."""
     while True:
-        matches = ((node, rule(node, block)) for node in block for rule in rules)
+        matches = ((node, rule(node, block)) for node in block)
         root, added = next(((node, added) for node, added in matches if added), (None, None))
         if added is None:
             return block

@@ -1,5 +1,6 @@
 """Arithmetic, comparisons and functions of single numbers. They compute in float32, and broadcast as in NumPy."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,64 +14,61 @@ from compiler.ir.op import Arrays, Op, Partition, Weights
 from compiler.ir.step import Step
 from compiler.ir.types import ShapeError, Tensor, Type, Value
 from compiler.ir.weights import Shape
+from compiler.ops.fields import FLOAT32_MAX
 from compiler.ops.registry import register
 from compiler.quoting import quote
 
 
 class Function(NamedTuple):
-    operands: int
     compute: Callable[..., Array]
     paddable: bool = True
     """It is finite wherever its operands are."""
 
 
 OPERATORS = {
-    "negative": Function(1, lambda x: -x),
-    "add": Function(2, lambda a, b: a + b),
-    "subtract": Function(2, lambda a, b: a - b),
-    "multiply": Function(2, lambda a, b: a * b),
-    "divide": Function(2, lambda a, b: a / b, paddable=False),
-    "floor_divide": Function(2, lambda a, b: a // b, paddable=False),
-    "remainder": Function(2, lambda a, b: a % b, paddable=False),
-    "power": Function(2, lambda a, b: a**b, paddable=False),
-    "equal": Function(2, lambda a, b: a == b),
-    "not_equal": Function(2, lambda a, b: a != b),
-    "less": Function(2, lambda a, b: a < b),
-    "less_equal": Function(2, lambda a, b: a <= b),
-    "greater": Function(2, lambda a, b: a > b),
-    "greater_equal": Function(2, lambda a, b: a >= b),
+    "negative": Function(lambda x: -x),
+    "add": Function(lambda a, b: a + b),
+    "subtract": Function(lambda a, b: a - b),
+    "multiply": Function(lambda a, b: a * b),
+    "divide": Function(lambda a, b: a / b, paddable=False),
+    "floor_divide": Function(lambda a, b: a // b, paddable=False),
+    "remainder": Function(lambda a, b: a % b, paddable=False),
+    "power": Function(lambda a, b: a**b, paddable=False),
+    "equal": Function(lambda a, b: a == b),
+    "not_equal": Function(lambda a, b: a != b),
+    "less": Function(lambda a, b: a < b),
+    "less_equal": Function(lambda a, b: a <= b),
+    "greater": Function(lambda a, b: a > b),
+    "greater_equal": Function(lambda a, b: a >= b),
 }
 FUNCTIONS = {
-    "abs": Function(1, lambda x: jnp.abs(x)),
-    "ceil": Function(1, lambda x: jnp.ceil(x)),
-    "cos": Function(1, lambda x: jnp.cos(x)),
-    "erf": Function(1, lambda x: lax.erf(x)),
-    "exp": Function(1, lambda x: jnp.exp(x), paddable=False),
-    "expm1": Function(1, lambda x: jnp.expm1(x), paddable=False),
-    "floor": Function(1, lambda x: jnp.floor(x)),
-    "log": Function(1, lambda x: jnp.log(x), paddable=False),
-    "log1p": Function(1, lambda x: jnp.log1p(x), paddable=False),
-    "rsqrt": Function(1, lambda x: lax.rsqrt(x), paddable=False),
-    "sigmoid": Function(1, lambda x: jax.nn.sigmoid(x)),
-    "sin": Function(1, lambda x: jnp.sin(x)),
-    "softplus": Function(1, lambda x: jax.nn.softplus(x)),
-    "sqrt": Function(1, lambda x: jnp.sqrt(x), paddable=False),
-    "square": Function(1, lambda x: jnp.square(x)),
-    "tanh": Function(1, lambda x: jnp.tanh(x)),
-    "max": Function(2, lambda a, b: jnp.maximum(a, b)),
-    "min": Function(2, lambda a, b: jnp.minimum(a, b)),
-    "soft_cap": Function(2, lambda x, at: at * jnp.tanh(x / at), paddable=False),
-    "clip": Function(3, lambda x, low, high: jnp.clip(x, low, high)),
-    "where": Function(3, lambda test, a, b: jnp.where(test != 0, a, b)),
+    "abs": Function(lambda x: jnp.abs(x)),
+    "ceil": Function(lambda x: jnp.ceil(x)),
+    "cos": Function(lambda x: jnp.cos(x)),
+    "erf": Function(lambda x: lax.erf(x)),
+    "exp": Function(lambda x: jnp.exp(x), paddable=False),
+    "expm1": Function(lambda x: jnp.expm1(x), paddable=False),
+    "floor": Function(lambda x: jnp.floor(x)),
+    "log": Function(lambda x: jnp.log(x), paddable=False),
+    "log1p": Function(lambda x: jnp.log1p(x), paddable=False),
+    "rsqrt": Function(lambda x: lax.rsqrt(x), paddable=False),
+    "sigmoid": Function(lambda x: jax.nn.sigmoid(x)),
+    "sin": Function(lambda x: jnp.sin(x)),
+    "softplus": Function(lambda x: jax.nn.softplus(x)),
+    "sqrt": Function(lambda x: jnp.sqrt(x), paddable=False),
+    "square": Function(lambda x: jnp.square(x)),
+    "tanh": Function(lambda x: jnp.tanh(x)),
+    "max": Function(lambda a, b: jnp.maximum(a, b)),
+    "min": Function(lambda a, b: jnp.minimum(a, b)),
+    "soft_cap": Function(lambda x, at: at * jnp.tanh(x / at), paddable=False),
+    "clip": Function(lambda x, low, high: jnp.clip(x, low, high)),
+    "where": Function(lambda test, a, b: jnp.where(test != 0, a, b)),
 }
 _ALL = OPERATORS | FUNCTIONS
-_FLOAT32_MAX = 3.4028234e38
 
 
 def elementwise(line: Line, function: str, *operands: Any) -> Value:
     """Each operand is a value or a number."""
-    if len(operands) != _ALL[function].operands:
-        raise ShapeError(f"it takes {_ALL[function].operands} operands, not {len(operands)}")
     for operand in operands:
         if not isinstance(operand, Value | int | float):
             raise ShapeError(
@@ -83,15 +81,20 @@ def elementwise(line: Line, function: str, *operands: Any) -> Value:
         return line.add(Add(), *values)
     # A limit beyond float32 is one that nothing reaches.
     constants = tuple(
-        None if isinstance(each, Value) else max(-_FLOAT32_MAX, min(each, _FLOAT32_MAX)) for each in operands
+        None if isinstance(each, Value) else max(-FLOAT32_MAX, min(each, FLOAT32_MAX)) for each in operands
     )
     return line.add(Elementwise(function, constants), *values)
 
 
 def _as_primitive(function: str) -> Callable[..., Value]:
+    """Its arguments have the names of those of `compute`."""
+
     def call(line: Line, *operands: Any) -> Value:
         return elementwise(line, function, *operands)
 
+    names = ("line", *inspect.signature(FUNCTIONS[function].compute).parameters)
+    operands = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=Any) for name in names]
+    call.__signature__ = inspect.Signature(operands)  # type: ignore[attr-defined]
     return call
 
 
@@ -120,13 +123,9 @@ class Elementwise(Op):
         rank = len(node.result.shape)
         arrays = (x.reshape(len(x), *_with_rank(x.shape[1:], rank)).astype(jnp.float32) for x in inputs)
         operands = [next(arrays) if constant is None else float(constant) for constant in self.constants]
-        if (
-            self.function == "power"
-            and isinstance(operands[1], float)
-            and operands[1].is_integer()
-            and abs(operands[1]) < 64
-        ):
-            return [lax.integer_pow(operands[0], int(operands[1]))]  # Exact, and defined below zero.
+        match self.function, self.constants:
+            case "power", (None, int() | float() as exponent) if exponent % 1 == 0 and abs(exponent) < 64:
+                return [lax.integer_pow(operands[0], int(exponent))]  # Exact, and defined below zero.
         return [_ALL[self.function].compute(*operands)]
 
     def sharding(self, node: Node, mesh: MeshShape) -> Sequence[Partition]:

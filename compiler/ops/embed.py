@@ -28,7 +28,7 @@ def embed(line: Line, index: TensorValue, rows: Count, shape: Sizes) -> Value:
 
 def step_input(line: Line, name: Literal["token", "position"]) -> Value:
     own = replace(line, name=name)
-    return own.name_result(own.add(StepInput(name)))
+    return own.named(lambda: own.add(StepInput(name)))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pydantic_core import PydanticCustomError
 
 from compiler.ir.types import Routes, ShapeError, Tensor, Value
 
-_FLOAT32_MAX = 3.4e38
+FLOAT32_MAX = 3.4e38
 _FLOAT32_TINY = 1.2e-38
 
 
@@ -17,8 +17,8 @@ def _whole(value: object) -> object:
 
 
 def _no_overflow(value: float) -> float:
-    if abs(value) > _FLOAT32_MAX:
-        raise PydanticCustomError("overflow", f"of size at most {_FLOAT32_MAX:g}, to fit in float32")
+    if abs(value) > FLOAT32_MAX:
+        raise PydanticCustomError("overflow", f"of size at most {FLOAT32_MAX:g}, to fit in float32")
     return value
 
 

@@ -71,7 +71,8 @@ def normalize(line: Line, x: Value, settings: NormSettings, *, centered: bool) -
     refuse(settings.breaches())
     over = settings.over if isinstance(settings, HeadNormSettings) else "head"
     runs = reshape(line, x, (x.tensor.size,)) if over == "projection" else x
-    shape = runs.shape if over == "each_head" else (runs.shape[axis_of(runs, -1)],)
+    size = runs.shape[axis_of(runs, -1)]
+    shape = runs.shape if over == "each_head" else (size,)
     weight = bias = None
     if settings.weight:
         weight = line.vector("weight", shape, Init(1.0 - settings.weight_offset, 0.1))

@@ -1,10 +1,9 @@
 """`param`: a learned array of any shape."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
-
-from pydantic import Field
+from typing import Any
 
 from compiler.deferred import jnp
 from compiler.ir.builder import Line
@@ -13,17 +12,18 @@ from compiler.ir.graph import Node
 from compiler.ir.mesh import MeshShape
 from compiler.ir.op import Arrays, Op, Partition, Weights
 from compiler.ir.step import Step
-from compiler.ir.types import Tensor, Type, Value
+from compiler.ir.types import ShapeError, Tensor, Type, Value
 from compiler.ir.weights import Init
 from compiler.ops.fields import Finite, Sizes
 from compiler.ops.registry import primitive
+from compiler.quoting import quote
 
 
 @primitive
-def param(
-    line: Line, name: Annotated[str, Field(pattern=r"^\w+(\.\w+)*$")], shape: Sizes = (), init: Finite = 0.0
-) -> Value:
+def param(line: Line, name: str, shape: Sizes = (), init: Finite = 0.0) -> Value:
     """It lies under the op's own path. Random values are drawn around `init`."""
+    if not re.fullmatch(r"\w+(\.\w+)*", name):
+        raise ShapeError(f"{quote(name)} cannot be part of a path; use letters, digits, `_` and dots")
     return line.add(Param(), value=line.of_op().vector(name, shape, Init(init, 0.1)))
 
 

@@ -16,14 +16,14 @@ from compiler.ir.weights import Shape
 from compiler.quoting import quote
 
 
-def call_user_function(line: Line, name: str, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+def call_user_function(line: Line, name: str, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
     """Values reach it as float32 arrays, and everything else as it is. It returns an array, or a tuple of them."""
     leaves, structure = jax.tree.flatten((arguments, keywords))
     values = [leaf for leaf in leaves if isinstance(leaf, Value)]
     if not values:
         raise ShapeError("it needs a value for each token, such as `x`, among its arguments")
     constants = tuple(None if isinstance(leaf, Value) else leaf for leaf in leaves)
-    op = UserFunction(name, id(function), function, structure, constants)
+    op = UserFunction(name, id(function), function, structure, constants, tuple(map(type, constants)))
     operands = [jax.ShapeDtypeStruct(value.shape, jnp.float32) for value in values]
     try:
         returned = jax.eval_shape(op.on_one_token, *operands)
@@ -34,6 +34,8 @@ def call_user_function(line: Line, name: str, function: Callable[..., Any], *arg
     arrays = returned if several else [returned]
     if not arrays or not all(isinstance(array, jax.ShapeDtypeStruct) and array.size for array in arrays):
         raise ShapeError(f"it must return an array or a tuple of arrays, none empty, not {quote(returned)}")
+    if any(jnp.issubdtype(array.dtype, jnp.complexfloating) for array in arrays):
+        raise ShapeError("it must return real numbers, not complex ones")
     results = line.add_all(replace(op, shapes=tuple(array.shape for array in arrays)), *values)
     return list(results) if several else results[0]
 
@@ -47,6 +49,8 @@ class UserFunction(Op):
     structure: Any
     constants: tuple[Any, ...]
     """The leaves of its arguments, with None where the node's next input goes."""
+    constant_types: tuple[type, ...]
+    """So that `true` is not 1."""
     shapes: tuple[Shape, ...] = ()
 
     def on_one_token(self, *arrays: Array) -> Any:

@@ -58,7 +58,7 @@ def _shard_block(block: Block, mesh: MeshShape) -> Block:
             if not rule.values and getattr(mesh, rule.axis) > 1:
                 applied[node.name].append((rule, _own_share(node, rule, getattr(mesh, rule.axis))))
     nodes = [each for node in block for each in _shard_node(block, node, applied[node.name])]
-    return block.relinked(inputs=list(inputs.values()), nodes=nodes)
+    return Block.link(list(inputs.values()), nodes, (value.name for value in block.outputs), retype=True)
 
 
 def _padded_share(size: int, devices: int) -> int:
@@ -79,7 +79,7 @@ def _own_share(node: Node, rule: Partition, devices: int) -> _Share:
 
 
 def _shard_node(block: Block, node: Node, applied: list[tuple[Partition, _Share]]) -> list[Node]:
-    """The node and its collective, if any. Their types are stale until the block is linked."""
+    """The node and its collective, if any. Their types are stale."""
     op, weights = node.op, node.weights
     for rule, share in applied:
         op = rule.op or op
@@ -125,7 +125,8 @@ def _merge_all_reduces(total: Node, block: Block) -> Sequence[Node] | None:
     terms = [term for value in total.inputs if (term := sole_producer(block, value, AllReduce))]
     if not isinstance(total.op, Add) or len(terms) != 2 or terms[0].op != terms[1].op:
         return None
-    return _followed_by(block, total.remade(inputs=[term.inputs[0] for term in terms]), terms[0].op)
+    local, reduced = _followed_by(block, total.remade(inputs=[term.inputs[0] for term in terms]), terms[0].op)
+    return [local, reduced.remade()]
 
 
 def _check_sizes(graph: Graph) -> None:

@@ -16,7 +16,7 @@ from compiler.spec.fields import explain
 
 def call_primitive(function: Primitive, line: Line, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
     """A null stands for an argument's default. Raises `ShapeError`."""
-    parameters = dict(list(inspect.signature(function).parameters.items())[1:])
+    parameters = dict(_parameters(function))
     settings = parameters.pop("settings", None)
     setting_names = list(settings.annotation.model_fields) if settings else []
     names = [name for name, parameter in parameters.items() if parameter.kind != parameter.VAR_POSITIONAL]
@@ -25,7 +25,8 @@ def call_primitive(function: Primitive, line: Line, arguments: Sequence[Any], ke
     try:
         bound = inspect.Signature(list(parameters.values())).bind(*arguments, **own)
     except TypeError as error:
-        raise ShapeError(f"{error}; it takes {', '.join([*parameters, *setting_names])}") from None
+        by_name = f", and by name {', '.join(setting_names)}" if setting_names else ""
+        raise ShapeError(f"{error}; it takes {', '.join(parameters)}{by_name}") from None
 
     bound.apply_defaults()
     for name, value in bound.arguments.items():
@@ -58,6 +59,12 @@ def validated(annotation: Any, value: Any, name: str) -> Any:
     if detail["type"] == "extra_forbidden":
         raise ShapeError(f"`{[name, *keys][-2]}` has no key `{detail['loc'][-1]}`")
     raise ShapeError(explain(detail, [name, *keys]))
+
+
+@functools.cache
+def _parameters(function: Primitive) -> list[tuple[str, inspect.Parameter]]:
+    """Those after the line."""
+    return list(inspect.signature(function).parameters.items())[1:]
 
 
 @functools.cache

@@ -78,7 +78,7 @@ class _Builder:
             )
             raise ReportedError
         line = Line(self._block, _name(last), "add")
-        return line.name_result(line.add(Add(), total, term))
+        return line.named(lambda: line.add(Add(), total, term))
 
     def _use(self, use: tree.Use, x: Value) -> Value:
         in_layer = self._path.startswith("layers.")
@@ -98,8 +98,12 @@ class _Builder:
     def _checked(self, use: tree.Use, x: Value, *, in_layer: bool) -> Value:
         states = len(self._block.latest_states)
         line = Line(self._block, _name(use))
+        if isinstance(use.op, ops.Defined) and self._block.owns_parameters(line.path):
+            message = f"two ops here would keep their parameters under `{line.path}`; give one `as: another_name`"
+            self._reader.fault(use.place, message)
+            raise ReportedError
         try:
-            result = line.name_result(self._op(use.op, line, x))
+            result = line.named(lambda: self._op(use.op, line, x))
         except ShapeError as error:
             self._reader.fault(use.place, f"`{use.op.op}`: {error}")
             raise ReportedError from None

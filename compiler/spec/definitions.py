@@ -35,13 +35,13 @@ class Equation:
 
     @property
     def tree(self) -> ast.expr:
-        return parse(f"({self.text}\n)")
+        return parse(self.text.replace("\n", " "))
 
     def place_of(self, node: ast.expr) -> Place:
         """Where that part of it stands, if the file has the text as it is. Otherwise where it starts."""
         start = self.place.source_line.find(self.text.split("\n")[0][:40], self.place.column - 1)
-        before = f"({self.text}".encode()[: node.col_offset].decode()[1:]
-        if start < 0 or node.lineno > 1 or not self.place.source_line.startswith(before, start):
+        before = self.text.encode()[: node.col_offset].decode()
+        if start < 0 or not self.place.source_line.startswith(before, start):
             return self.place
         return replace(self.place, column=start + len(before) + 1)
 
@@ -137,6 +137,8 @@ def _read(name: str, node: Node, faults: Faults, typed_fields: tuple[str, ...] =
         equation = Equation(tuple(target.strip() for target in key.split(",")), _text(line), line.place)
         for target in equation.targets:
             _check_name(target, line.start, faults)
+            if equation.targets.count(target) > 1:
+                faults.add(line.start, f"`{target}` is named twice in this line; give each result its own name")
         for variable in _variables(equation, faults):
             unused.pop(variable.id, None)
             if variable.id not in known:

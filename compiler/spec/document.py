@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -68,6 +68,16 @@ class Node:
 
 def without_nulls(entries: dict[str, Node]) -> dict[str, Node]:
     return {key: node for key, node in entries.items() if node.value is not None}
+
+
+def comparable(data: Any) -> Hashable:
+    """Plain data in a form that can be hashed, and in which `true` is not 1."""
+    match data:
+        case dict():
+            return frozenset((key, comparable(value)) for key, value in data.items())
+        case list():
+            return tuple(map(comparable, data))
+    return isinstance(data, bool), data
 
 
 def read_text(path: Path) -> str:

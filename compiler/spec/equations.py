@@ -1,7 +1,8 @@
 """Reads equations into nodes. They are expressions whose values may also be an array for each token."""
 
 import ast
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,6 +38,17 @@ _OPERATORS = {
     ast.Gt: "greater",
     ast.GtE: "greater_equal",
 }
+_ON_NUMBERS: dict[str, Callable[..., Any]] = FUNCTIONS | {
+    "erf": math.erf,
+    "expm1": math.expm1,
+    "log1p": math.log1p,
+    "rsqrt": lambda x: 1 / math.sqrt(x),
+    "sigmoid": lambda x: (1 + math.tanh(x / 2)) / 2,
+    "softplus": lambda x: max(x, 0) + math.log1p(math.exp(-abs(x))),
+    "square": lambda x: x * x,
+}
+_FAILED = object()
+"""The value of a line that has a fault."""
 
 
 class ReportedError(Exception):
@@ -77,7 +89,7 @@ class Reader:
             for equation in definition.equations:
                 values = self._evaluate(definition, equation, Line(line.block, line.path, equation.name), names)
                 failed |= values is None
-                names |= zip(equation.targets, values or [ReportedError] * len(equation.targets), strict=True)
+                names |= zip(equation.targets, values or [_FAILED] * len(equation.targets), strict=True)
         finally:
             self._calling.pop()
         if failed:
@@ -99,6 +111,8 @@ class Reader:
             return self._call_definition(bundled_definition(name), line, arguments, keywords)
         if name in definitions:
             raise ShapeError("a definition cannot call itself")
+        if name in FUNCTIONS:
+            raise ShapeError("it takes plain numbers, not values for each token")
         known = [*definitions, *functions, *primitives(), *bundled("ops"), *FUNCTIONS]
         guess = suggest(name, known)
         remedy = f"{guess} If it is your own" if guess.endswith("?") else "if it is your own"
@@ -116,8 +130,8 @@ class Reader:
         if self._equations > MAX_EQUATIONS:
             raise self.faults.fatal(equation.place, f"the ops pass the limit of {MAX_EQUATIONS:,} equations")
         try:
-            value = _EquationInterpreter(self, line, names).value(equation.tree)
-            return _unpacked(line.name_result(value), equation)
+            interpreter = _EquationInterpreter(self, line, names)
+            return _unpacked(line.named(lambda: interpreter.value(equation.tree)), equation)
         except ReportedError:
             return None
         except _PlacedError as error:
@@ -182,7 +196,7 @@ class _EquationInterpreter(Interpreter):
         return bool(value)
 
     def negative(self, node: ast.expr, value: Any) -> Any:
-        return elementwise(self._line, "negative", value) if isinstance(value, Value) else -number(node, value)
+        return elementwise(self._line, "negative", value) if isinstance(value, Value) else -_constant(node, value)
 
     def arithmetic(self, node: ast.BinOp, left: Any, right: Any) -> Any:
         if isinstance(left, Value) or isinstance(right, Value):
@@ -207,14 +221,14 @@ class _EquationInterpreter(Interpreter):
         return super().item(owner, collection, key)
 
     def _look_up(self, name: str) -> Any:
-        if name not in self._names:
+        if name in ("token", "position") and name not in self._names:
             self._names[name] = step_input(self._line, "token" if name == "token" else "position")
-        if self._names[name] is ReportedError:
+        if self._names[name] is _FAILED:
             raise ReportedError
         return self._names[name]
 
     def _operator(self, node: ast.expr, op: ast.AST, operands: dict[ast.expr, Any]) -> Value:
-        checked = (value if _is_tensor(value) else number(operand, value) for operand, value in operands.items())
+        checked = (value if _is_tensor(value) else _constant(operand, value) for operand, value in operands.items())
         try:
             return elementwise(self._line, _OPERATORS[type(op)], *checked)
         except ShapeError as error:
@@ -223,15 +237,18 @@ class _EquationInterpreter(Interpreter):
     def _call(self, name: str, node: ast.Call) -> Any:
         arguments = [self.value(argument) for argument in node.args]
         keywords = self._entries([(keyword.arg, keyword.value) for keyword in node.keywords])
-        if name in FUNCTIONS and not keywords and not any(isinstance(value, Value) for value in arguments):
-            return FUNCTIONS[name](*map(number, node.args, arguments))
+        if name in _ON_NUMBERS and not keywords and not any(isinstance(value, Value) for value in arguments):
+            return _ON_NUMBERS[name](*map(number, node.args, arguments))
         try:
             return self._reader.call(name, self._line, arguments, keywords)
         except ShapeError as error:
             raise ShapeError(f"`{name}`: {error}") from None
 
     def _entries(self, pairs: list[tuple[Any, ast.expr]]) -> dict[str, Any]:
-        """A pair without a key is a `**mapping`, which may be null. Later entries replace earlier ones."""
+        """A pair without a key is a `**mapping`, which may be null. What follows it replaces its entries."""
+        keys = [str(key) for key, _ in pairs if key is not None]
+        if repeated := next((key for key in keys if keys.count(key) > 1), None):
+            raise ExpressionError(f"`{repeated}` is given twice")
         entries: dict[str, Any] = {}
         for key, node in pairs:
             value = self.value(node)
@@ -242,6 +259,11 @@ class _EquationInterpreter(Interpreter):
             else:
                 raise ExpressionError(f"`{ast.unparse(node)}` must be a mapping to follow `**`, not {show(value)}")
         return entries
+
+
+def _constant(node: ast.expr, value: Any) -> float:
+    """Unlike the arithmetic of sizes, this may go beyond 2**63."""
+    return value if isinstance(value, float) and not math.isnan(value) else number(node, value)
 
 
 def _unpacked(value: Any, equation: Equation) -> list[Any]:

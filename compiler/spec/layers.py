@@ -1,24 +1,29 @@
 """Fills the expressions of ops and layer types. What depends on `layer` becomes a variant for each distinct value."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
-from compiler.spec.document import Node, without_nulls
+from compiler.spec.document import Node, comparable, without_nulls
 from compiler.spec.faults import Faults, Place, suggest
 from compiler.spec.outline import MAX_COPIES, VARIANT, read_layers, unknown_op
 from compiler.spec.scope import Scope
 from compiler.spec.tracing import Traced, all_reads
-from compiler.spec.typos import has_expressions, names_behind, op_names
+from compiler.spec.typos import check_fields, has_expressions, names_behind, op_names
 
 
 def fill_spec(root: Node, faults: Faults) -> Node:
     """For a spec that is no family, whose expressions see only `layer`."""
     sections = without_nulls(root.entries(faults))
-    if not has_expressions(sections[key] for key in ("ops", "layer_types") if key in sections):
+    if not has_expressions(sections[key] for key in ("ops", "layer_types", "input", "output") if key in sections):
         return root
-    ops, layer_types = (sections[key].entries(faults) if key in sections else {} for key in ("ops", "layer_types"))
+    definitions, ops, layer_types = (
+        sections[key].entries(faults) if key in sections else {} for key in ("define", "ops", "layer_types")
+    )
+    check_fields(ops, definitions, faults)
+    scope = Scope(None, {}, {}, {}, faults)
     with faults.prerequisite():  # A failed expression leaves a null, which would be reported again.
-        fill_layers(sections, root.place, ops, layer_types, Scope(None, {}, {}, {}, faults))
+        sections |= {key: scope.fill(sections[key]) for key in ("input", "output") if key in sections}
+        fill_layers(sections, root.place, ops, layer_types, scope)
     return replace(root, value=root.entries(faults) | sections)
 
 
@@ -53,6 +58,7 @@ class _Table:
         self.written = written
         self._scope = scope
         self._variants: dict[str, dict[str, Node]] = {name: {} for name in written}
+        self._keys: dict[Hashable, str] = {}
         self._constants: dict[str, Node] = {}
         self._varying: set[str] = set()
         if not scope.defines("layer"):
@@ -73,8 +79,7 @@ class _Table:
         if not varies and renamed == filled:
             variants[name] = filled
             return name
-        plain = renamed.plain()
-        key = next((key for key, node in variants.items() if node.plain() == plain), f"{name}{VARIANT}{layer}")
+        key = self._keys.setdefault((name, comparable(renamed.plain())), f"{name}{VARIANT}{layer}")
         first = variants.get(key, renamed)
         # Equal variants may have come from different keys of the config.
         variants[key] = first if first is renamed else replace(first, reads=first.reads.union(all_reads(renamed)))

@@ -9,7 +9,7 @@ import yaml
 from compiler.quoting import invisible_offsets
 from compiler.spec.bundled import YAML_SUFFIXES
 from compiler.spec.definitions import Definition
-from compiler.spec.document import REAL, Node
+from compiler.spec.document import REAL, Node, comparable
 from compiler.spec.ops import Defined, Mlp, Moe
 from compiler.spec.outline import Mention, Outline, Steps
 
@@ -57,7 +57,8 @@ def _ops(ops: dict[str, Mention]) -> dict[str, Any]:
     for key, mention in ops.items():
         fields = _fields(mention)
         copies = [
-            {"like": other} | {name: value for name, value in fields.items() if base.get(name) != value}
+            {"like": other}
+            | {name: value for name, value in fields.items() if comparable(base.get(name)) != comparable(value)}
             for other, base in spelled.items()
             if base["op"] == fields["op"] and base.keys() <= fields.keys()
         ]

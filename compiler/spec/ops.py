@@ -1,7 +1,7 @@
 """The built-in ops and their fields. Docstrings become the JSON Schema's descriptions."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from compiler.ir.weights import Format
@@ -11,6 +11,7 @@ from compiler.ops.fields import Breach, Count, Fields, Finite, Limit, Positive
 from compiler.ops.norm import NormSettings, QKNorm
 from compiler.ops.rope import Rope
 from compiler.ops.route import Routing
+from compiler.spec.document import comparable
 
 type Projection = Literal["q", "k", "v", "out"]
 
@@ -129,13 +130,19 @@ class LmHead(Fields):
     bias: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Defined:
     """An op whose kind is a definition."""
 
     op: str
-    fields: dict[str, Any] = field(hash=False)
+    fields: dict[str, Any]
     """Those that the spec sets, as plain data."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Defined) and (self.op, comparable(self.fields)) == (other.op, comparable(other.fields))
+
+    def __hash__(self) -> int:
+        return hash((self.op, comparable(self.fields)))
 
 
 type BuiltIn = Embedding | LearnedPositions | Scale | SoftCap | Norm | Attention | Mlp | Moe | LmHead

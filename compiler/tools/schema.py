@@ -40,6 +40,7 @@ def schema() -> str:
         "output": {"description": "A block that holds the `lm_head`."},
         "checkpoint": _ref("Scheme") | {"description": "The scheme that names the tensors."},
     }
+    keeps_built_in_kinds = {"properties": {"define": {"propertyNames": {"not": {"enum": list(KINDS)}}}}}
     document = {
         "$schema": GenerateJsonSchema.schema_dialect,
         "title": "specjit spec",
@@ -47,7 +48,7 @@ def schema() -> str:
         "required": ["version", "hidden", "vocab", "context", "layer_types", "input", "layers", "output"],
         # A schema cannot look up the names that a spec defines, so with `define` any kind of op passes.
         "if": {"required": ["define"]},
-        "then": _sections_of("Open"),
+        "then": {"if": keeps_built_in_kinds, "then": _sections_of("Open")},
         "else": _sections_of(""),
         "$defs": definitions | _definition() | _blocks("") | _blocks("Open") | _schemes(),
     }

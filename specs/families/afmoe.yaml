@@ -57,8 +57,8 @@ define:
       gate: linear(x, [heads, head_dim])
       q_norm: rms_norm(q, eps=eps)
       k_norm: rms_norm(k, eps=eps)
-      q_rotary: rope(q_norm, **rope) if rope else q_norm
-      k_rotary: rope(k_norm, **rope) if rope else k_norm
+      q_rotary: rope(q_norm, **rope) if rope is not null else q_norm
+      k_rotary: rope(k_norm, **rope) if rope is not null else k_norm
       attend: attend(q_rotary, k_rotary, v, window=window)
       out: linear(attend * sigmoid(gate), hidden, bias=bias)
 

@@ -1,4 +1,5 @@
-# Attention whose queries and keys are normalised after they are rotated. The fields are those of `attention`.
+# Attention whose queries and keys are normalised after they are rotated. `bias` is a flag, and the other fields are
+# as in `attention`.
 fields: {heads: required, kv_heads: null, head_dim: required, bias: false, rope: required, qk_norm: required,
   window: null, chunk: null}
 equations:

@@ -41,7 +41,7 @@ def test_functions_of_single_numbers(tmp_path):
         "max(x, 0.1) * min(0.3, x) + clip(x, -0.2, 0.4)": lambda x: (
             np.maximum(x, 0.1) * np.minimum(0.3, x) + np.clip(x, -0.2, 0.4)
         ),
-        "soft_cap(x, 0.5)": lambda x: 0.5 * np.tanh(2 * x),
+        "soft_cap(x, at=0.5)": lambda x: 0.5 * np.tanh(2 * x),
         "x ** 3 + 2 ** x + (2 + x) ** 0.3": lambda x: x**3 + 2**x + (2 + x) ** 0.3,
         "where(x > 0.2, x, -1) + (x <= 0) + 2 * (0.4 < x)": lambda x: (
             np.where(x > 0.2, x, -1) + (x <= 0) + 2 * (x > 0.4)
@@ -51,7 +51,7 @@ def test_functions_of_single_numbers(tmp_path):
         "x * (position // 2 + token % 3 + (token == 8))": lambda x: (
             x * (POSITIONS // 2 + np.array(TOKENS)[:, None] % 3 + (np.array(TOKENS)[:, None] == 8))
         ),
-        "x * exp(-0.3) / sqrt(hidden)": lambda x: x * math.exp(-0.3) / 12**0.5,
+        "x * exp(-0.3) * rsqrt(hidden) * sigmoid(1)": lambda x: x * math.exp(-0.3) / 12**0.5 * sigmoid(1),
     }
     equations = {f"term{index}": text for index, text in enumerate(terms)}
     x, result, _ = run(tmp_path, equations | {"out": " + ".join(equations)})
@@ -145,10 +145,10 @@ def test_a_router_with_its_own_input_and_a_gated_shared_expert(tmp_path):
 
 
 def test_a_users_function_sees_one_token(tmp_path):
-    def halves(x, scale, *, shift):
+    def halves(x, scale, *, name):
         assert x.shape == (2, 6)
-        return scale * jax.nn.relu(x[0]) + shift, jax.numpy.cumsum(x[1])
+        return scale * jax.nn.relu(x[0]) + name, jax.numpy.cumsum(x[1])
 
-    equations = {"a, b": "halves(reshape(x, [2, 6]), param('scale'), shift=-0.5)", "out": "concat(a, b)"}
+    equations = {"a, b": "halves(reshape(x, [2, 6]), param('scale'), name=-0.5)", "out": "concat(a, b)"}
     x, result, p = run(tmp_path, equations, functions={"halves": halves})
     assert_close(result, np.concatenate([p["scale"] * np.maximum(x[:, :6], 0) - 0.5, x[:, 6:].cumsum(1)], 1))

@@ -304,7 +304,18 @@ BUNDLED = {
 }
 """The quick run leaves out the cases that compile these."""
 
-QUICK = {"llama", "gpt_oss", "gemma3_text", "gpt2", "glm4_moe", "olmo2", "opt", "afmoe", "llama4_text", "qwen3_moe"}
+QUICK = {
+    "llama",
+    "gpt_oss",
+    "gemma3_text",
+    "gpt2",
+    "glm4_moe",
+    "olmo2",
+    "opt_post_norm",
+    "afmoe",
+    "llama4_text",
+    "qwen3_moe",
+}
 """Those that the quick tests compile."""
 
 

@@ -4,6 +4,8 @@ import pytest
 
 import compiler
 from compiler import SpecError
+from compiler.ops.elementwise import Elementwise
+from compiler.ops.rope import Rope, Rotate
 from compiler.spec import literal_spec, load_spec
 from compiler.spec.parameters import parameter_shapes
 from tests.spec.test_families import LLAMA
@@ -75,6 +77,15 @@ def test_independent_faults_come_together_and_their_consequences_do_not(sources)
         ("sigmoid(gate)", "gate * attention(x, heads=4, kv_heads=3, head_dim=8)", "must divide `heads`"),
         ("sigmoid(gate)", "reshape(gate, [3, -1])", "[16, 128] has 2048 values, which cannot be arranged as [3, -1]"),
         ("sigmoid(gate)", "sum(gate, axis=2)", "the shape [16, 128] has no axis 2"),
+        ("sigmoid(gate)", "gate * rms_norm(position, over='each_head')", "the shape [] has no axis -1"),
+        ("sigmoid(gate)", "rms_norm(gate, 1e-5)", "it takes x, and by name eps"),
+        ("sigmoid(gate)", "rms_norm(gate, eps=1, eps=2)", "`eps` is given twice"),
+        ("sigmoid(gate)", "gate * param('a b')", "'a b' cannot be part of a path"),
+        ("sigmoid(gate)", "int(gate)", "it takes plain numbers"),
+        (OUT, "out: mixed) * (gate", "not a valid expression"),
+        (OUT, "out, out: split(mixed * gate, 64, 64)", "`out` is named twice"),
+        ("  norm: {op", "  spare: {op: mlp, widht: 3}\n  norm: {op", "unknown key `widht`"),
+        ("output: [norm,", "output: [{op: scale, by: $layer},", "`layer` is valid only in"),
         ("window=window", "windw=window", "it has no argument `windw`; did you mean `window`?"),
         ("window=window", "window=window or 0", "`window` must be greater than 0, not 0"),
         ("theta=theta),", "theta=theta, dims=7),", "7 dimensions cannot rotate"),
@@ -96,7 +107,7 @@ def test_independent_faults_come_together_and_their_consequences_do_not(sources)
         ("op: gated_attention", "op: gated_attentio", "did you mean `gated_attention`?"),
         ("layer % 4", "depth % 4", "a spec sees only `layer`"),
         ("output: [norm,", "output: [{op: gated_attention, heads: 1, kv_heads: 1, head_dim: 8},", "belongs in a layer"),
-        ("[norm, attention]", "[attention, attention]", "two things would be kept under `attention.q.weight`"),
+        ("[norm, attention]", "[attention, attention]", "give one `as: another_name`"),
         ("  gated_attention:", "  lm_head:", "`lm_head` cannot be defined anew"),
         ("theta: 1e4", "theta: 1e4, as: 1", "`as` has a meaning of its own"),
     ],
@@ -179,6 +190,7 @@ def test_an_inherited_key_that_the_new_kind_lacks(sources):
         ([abs], "must be a mapping"),
         ({"mine": 3}, "must map names to functions, not 'mine' to 3"),
         ({"mine": lambda gate: gate @ gate}, r"`mine`: on \[16, 128\] it raised TypeError: dot_general"),
+        ({"mine": lambda gate: gate * 1j}, "real numbers"),
         ({"mine": lambda gate: None}, "must return an array"),
     ],
 )
@@ -186,3 +198,51 @@ def test_faulty_functions(sources, functions, message):
     path, _ = sources(text=edited("sigmoid(gate)", "mine(gate)"))
     with pytest.raises(SpecError, match=message):
         compiler.lower(path, functions=functions)
+
+
+SMALL_SPEC = """
+version: 1
+hidden: 8
+vocab: 8
+context: 8
+define:
+  times:
+    fields: {by: 1}
+    equations:
+      out: x * 3 if by is true else x * by if by != 1 else x
+ops: {flag: {op: times, by: true}, one: {op: times, by: 1}}
+layer_types: %s
+input: [{op: embedding}]
+layers: [a, b]
+output: [{op: lm_head}]
+"""
+
+
+def layers_of(sources, layer_types):
+    graph = compiler.lower(sources(text=SMALL_SPEC % layer_types)[0]).graph
+    return [[node.op for node in block] for _, block in graph.blocks[1:-1]]
+
+
+def test_true_is_not_one(sources, tmp_path):
+    first, second = layers_of(sources, "{a: [{like: flag, as: f}], b: [{like: one, as: f}]}")
+    assert (first, second) == ([Elementwise("multiply", (None, 3))], [])
+    (tmp_path / "literal.yaml").write_text(literal_spec(*sources(text=SMALL_SPEC % "{a: [flag], b: [one]}")))
+    assert load_spec(tmp_path / "literal.yaml") == load_spec(tmp_path / "mine.yaml")
+
+
+def test_an_op_that_gives_its_input_back(sources):
+    first, _ = layers_of(sources, "{a: [{op: times, by: 2}, {op: times, by: 2}, residual: [{op: times}]], b: []}")
+    assert [op.function for op in first] == ["multiply", "multiply", "add"]
+
+
+def test_constants_may_be_as_large_as_float32_allows(sources):
+    attention = "{op: attention, heads: 1, head_dim: 8, clamp: 1e300, value_scale: 1e20}"
+    first, _ = layers_of(sources, f"{{a: [{attention}], b: []}}")
+    assert {op.constants for op in first if isinstance(op, Elementwise)} == {(None, -3.4e38, 3.4e38), (None, 1e20)}
+
+
+def test_an_empty_rope_means_the_defaults_in_a_bundled_definition(sources):
+    op = "{op: tempered_attention, heads: 2, head_dim: 4, growth: 1, period: 4, rope: %s}"
+    first, second = layers_of(sources, f"{{a: [{op % '{}'}], b: [{op % '{theta: 10000}'}]}}")
+    assert first == second
+    assert Rotate(Rope()) in first

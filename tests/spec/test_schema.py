@@ -90,6 +90,7 @@ def test_faulty_specs_are_rejected(old, new):
         ("", "", True),
         ("[norm, attention]", "[norm, {like: attention, theta: 5}]", True),
         ("equations:", "equation:", False),
+        ("gated_attention", "mlp", True),
         ("{op: rms_norm}", "{op: rms_norm, epsilon: 1}", False),
     ],
 )
