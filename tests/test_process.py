@@ -61,7 +61,8 @@ stream = model.stream([1], compiler.Sampling(max_tokens=200, ignore_eos=True))
 next(stream)
 if not os.fork():
     signal.alarm(60)
-    for call in (lambda: model.generate([[1]]), lambda: list(stream), model.warm_up, model.stats, load):
+    profile = model.profile(sys.argv[1]).__enter__
+    for call in (lambda: model.generate([[1]]), lambda: list(stream), model.warm_up, model.stats, load, profile):
         try:
             call()
         except compiler.CapabilityError as error:
@@ -69,7 +70,7 @@ if not os.fork():
     os._exit(0)
 print(os.wait()[1], len(list(stream)))
 """)
-    assert result.stdout.split() == ["True"] * 5 + ["0", "199"]
+    assert result.stdout.split() == ["True"] * 6 + ["0", "199"]
 
 
 @pytest.mark.slow

@@ -47,6 +47,8 @@ def _placed(name: str, given: Any, program: Program) -> jax.Array:
     wanted = program.abstract_weights[name]
     if not isinstance(given, np.ndarray | jax.Array):
         raise CheckpointError(f"model.weights[{quote(name)}] must be an array, not {quote(given)}")
+    if isinstance(given, jax.Array) and given.is_deleted():
+        raise CheckpointError(f"model.weights[{quote(name)}] was deleted or donated; assign a live array")
     if (given.shape, jax.dtypes.canonicalize_dtype(given.dtype)) != (wanted.shape, wanted.dtype):
         raise CheckpointError(
             f"model.weights[{quote(name)}] is {given.dtype}{list(given.shape)}, "

@@ -12,7 +12,7 @@ from compiler.devices import Devices
 from compiler.errors import CapabilityError
 from compiler.ir.mesh import AXES, MeshShape
 from compiler.ops.rope import Rotate
-from compiler.quoting import quote
+from compiler.quoting import quote, shortened
 from compiler.spec.build import build_graph
 from compiler.spec.faults import suggest
 from compiler.spec.ops import LearnedPositions
@@ -68,7 +68,8 @@ class Options:
 
 def resolve_options(spec: Spec, device: jax.Device, **given: Unpack[Requested]) -> Options:
     if unknown := given.keys() - Requested.__optional_keys__:
-        raise CapabilityError(f"unknown option `{min(unknown)}`; {suggest(min(unknown), Requested.__annotations__)}")
+        name = min(unknown)
+        raise CapabilityError(f"unknown option `{shortened(name)}`; {suggest(name, Requested.__annotations__)}")
     kernels, prefix_cache = given.get("kernels", "auto"), as_python_scalar(given.get("prefix_cache", True))
     if not isinstance(kernels, str) or kernels not in ("auto", "pallas", "xla"):
         raise CapabilityError(f"kernels={quote(kernels)} is unknown; use 'auto', 'pallas' or 'xla'")

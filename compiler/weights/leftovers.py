@@ -12,7 +12,8 @@ from compiler.weights.names import TensorNames, base_prefix, stored_layers
 
 _BUFFER = re.compile(
     r"(^|\.)_?((original_)?inv_freq|(cos|sin)_cached|cos_sin_cache|freqs_cis|rope\.freqs|position_ids"
-    r"|masked_bias|causal_mask|attention_mask|attn_mask|embed_scale|normalizer|extra_state)$"
+    r"|masked_bias|causal_mask|attention_mask|attn_mask|embed_scale|normalizer|extra_state"
+    r"|attn\.embed_positions)$"
 )
 """Values that a model computes from its config, and that some versions of it save."""
 _TASK_HEAD = re.compile(r"\w*heads?(_\w+)?|(score|classifier|qa_outputs|pooler|value|reward|critic)\w*")

@@ -10,6 +10,11 @@ from tests.runtime.checks import assert_exact, assert_idle, greedy, logprob_erro
 NAME = "layers.0.attention.out.weight"
 
 
+def deleted(array):
+    array.delete()
+    return array
+
+
 @pytest.fixture
 def edited(windowed):
     """The reference, with that weight negated."""
@@ -56,6 +61,7 @@ def test_a_running_request_leaves_no_stale_page(model, edited):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
+        (lambda weights: weights | {NAME: deleted(weights[NAME] + 0)}, "was deleted or donated"),
         (lambda weights: None, "must be a dict of arrays"),
         (lambda weights: weights | {"extra": weights[NAME]}, "unknown name 'extra'"),
         (lambda weights: {name: weights[name] for name in weights if name != NAME}, f"lacks '{NAME}'"),

@@ -159,6 +159,12 @@ def test_rope_scaling(derive, holder, type_key, kind, given, expected):
     assert op_at(derive(LLAMA | {holder: rope}), "layers.0.attention").rope == Rope(theta=777, **{kind: expected})
 
 
+def test_a_scaling_added_beside_rope_parameters_keeps_their_theta(derive):
+    saved = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
+    added = {"rope_scaling": {"rope_type": "linear", "factor": 4}}
+    assert op_at(derive(LLAMA | saved | added), "layers.0.attention").rope == Rope(theta=1e6, linear={"factor": 4})
+
+
 def test_granite_multipliers(derive):
     multipliers = {"embedding_multiplier": 12, "residual_multiplier": 0.25, "logits_scaling": 8}
     spec = derive(LLAMA | multipliers | {"model_type": "granitemoe", "attention_multiplier": 0.125})

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -7,11 +9,13 @@ from compiler.devices import Devices
 from compiler.ir.mesh import MeshShape
 from compiler.ir.weights import Init, Parameter, Weight
 from compiler.spec import load_spec
+from compiler.weights import checkpoint, reader
 from compiler.weights.formats.mxfp4 import Mxfp4Tensor
 from compiler.weights.load import load_weights
 from compiler.weights.random import random_weights
 from pallas_kernels.matmul import mxfp4
 from tests.reference.tiny import decode_mxfp4
+from tests.weights.saved import save, tensors_of
 
 
 class OneTensor:
@@ -65,3 +69,25 @@ def test_a_scalar_is_loaded_and_drawn(mesh):
     first, second = random_weights(weights, load_spec("qwen3-8b"), dtype, devices).values()
     assert first.shape == () and first != second and abs(first - 4) < 0.2
     assert first.sharding.device_set == set(devices.local)
+
+
+def test_a_shards_header_is_parsed_as_often_for_many_tensors_as_for_few(tmp_path, monkeypatch):
+    parses = []
+
+    def note(path, *_, **__):
+        parses.append(path)
+        return mock.DEFAULT
+
+    monkeypatch.setattr(reader, "_header", mock.Mock(wraps=reader._header, side_effect=note))
+    monkeypatch.setattr(checkpoint, "safe_open", mock.Mock(wraps=checkpoint.safe_open, side_effect=note))
+
+    def count(layers):
+        tensors = tensors_of("llama")
+        first = {name: tensor for name, tensor in tensors.items() if ".layers.0." in name}
+        tensors = {name: tensor for name, tensor in tensors.items() if ".layers." not in name}
+        tensors |= {name.replace(".0.", f".{layer}."): first[name] for name in first for layer in range(layers)}
+        parses.clear()
+        compiler.compile(save(tmp_path / str(layers), "llama", tensors, num_hidden_layers=layers), kv_pages=4)
+        return len(parses)
+
+    assert 0 < count(1) == count(20)

@@ -10,6 +10,7 @@ from compiler.engine.loop import EngineLoop
 from compiler.engine.programs import Key, name_of
 from compiler.engine.scheduler import Step
 from compiler.errors import RequestError, warn
+from compiler.lifecycle import refuse_fork
 from compiler.lower.program import Program
 from compiler.tools.limits import measure_limits
 from compiler.tools.profile import attribute
@@ -33,6 +34,7 @@ class Profile:
         self.report: dict[str, Any] = {}
 
     def __enter__(self) -> Self:
+        refuse_fork()
         self._folder.mkdir(parents=True, exist_ok=True)
         with jax.default_device(self._device):
             self._limits = measure_limits(self._program.options.dtype)
