@@ -21,15 +21,15 @@ def assert_agrees(model, record, tolerance):
     assert done.text == record.get("text", "")
 
 
+@pytest.mark.slow
 @pytest.mark.hub
-@pytest.mark.parametrize(
-    "name", ["smollm2", "pythia", *(pytest.param(name, marks=pytest.mark.slow) for name in ("granite", "gpt2"))]
-)
+@pytest.mark.parametrize("name", PUBLISHED)
 def test_published_models(name):
     model = compiler.compile(weights=PUBLISHED[name], dtype="float32", kernels="xla", kv_pages=32, step_tokens=64)
     assert_agrees(model, answers(name), 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"step_tokens": 7, "page_size": 4}], ids=["one chunk", "many chunks"])
 def test_tiny_gpt_oss(tiny_gpt_oss, options):
     model = compiler.compile(weights=tiny_gpt_oss, dtype="float32", kernels="xla", kv_pages=64, **options)

@@ -38,6 +38,7 @@ def test_import_check_and_generate_a_batch_of_ids(tiny_gpt_oss, tmp_path):
     assert [json.loads(line)["tokens"] for line in lines] == [record["greedy"][:3]] * 2
 
 
+@pytest.mark.slow
 def test_the_interpreter_waits_for_a_worker_that_frees_its_model(tiny_gpt_oss):
     """XLA crashes if a thread frees its objects during the exit. A slow finaliser holds the worker there."""
     code = f"""
@@ -52,6 +53,7 @@ time.sleep(0.5)
     assert (result.returncode, result.stdout) == (0, "freed by specjit engine\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -82,6 +82,7 @@ def test_the_example_schemes(tmp_path):
     assert filled.rules["layers.{layer}.adapter"].value == 0
 
 
+@pytest.mark.slow
 def test_the_tutorial(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     families.write_checkpoint("bitnet", Path("bitnet"))

@@ -16,6 +16,7 @@ from tests.reference import answers, distance, families, wide
 from tests.reference.agreement import SMALL, assert_agrees, cases
 
 
+@pytest.mark.slow
 def test_every_family_has_a_tiny_model_and_a_wide_one(tmp_path):
     names = bundled("families").keys() - {"decoder", "deepseek", "gpt_oss_original"}
     assert len(names) == 49
@@ -45,6 +46,7 @@ NEED_SIZES = """gpt2 gpt_neox gpt_oss granite granitemoe llama mimo_v2_flash mis
     qwen3 qwen3_moe"""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", DEFAULTS)
 def test_an_absent_key_takes_the_default_of_transformers(model_type, derive):
     full = DEFAULTS[model_type]
@@ -67,6 +69,7 @@ def has_one_rope(name):
     return "rope_theta" in (families.config_of(name).get("rope_parameters") or {})
 
 
+@pytest.mark.slow
 # GPT-NeoX had names of its own.
 @pytest.mark.parametrize("name", [name for name in families.BUNDLED if has_one_rope(name) and name != "gpt_neox"])
 def test_the_older_spelling_of_rope_means_the_same(name, derive):

@@ -48,6 +48,7 @@ def test_the_mlx_layout_differs_only_by_its_quantisation(affine_experts, tmp_pat
     assert np.median(list(map(distance, logits, RECORD["logits"]))) < 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", cases(families.FUSED))
 def test_checkpoints_saved_under_the_names_that_transformers_uses_in_memory(name, tmp_path):
     folder, record = families.write_checkpoint(name, tmp_path), families.record_of(name)

@@ -34,7 +34,8 @@ def run(tmp_path):
     return run_program
 
 
-@pytest.mark.parametrize("attempt", [0, *(pytest.param(attempt, marks=pytest.mark.slow) for attempt in (1, 2))])
+@pytest.mark.slow
+@pytest.mark.parametrize("attempt", range(3))
 def test_a_clean_exit_while_daemon_threads_keep_calling(run, attempt):
     result = run(f"""
 model = load()
@@ -54,6 +55,7 @@ time.sleep(0.1 + {attempt} / 7)
     assert (result.returncode, result.stderr) == (0, "")
 
 
+@pytest.mark.slow
 def test_a_forked_child_is_told_so_and_the_parent_goes_on(run):
     result = run("""
 model = load()

@@ -11,6 +11,7 @@ from tests.reference import families
 from tests.reference.agreement import SMALL, TOLERANCE, assert_agrees
 
 
+@pytest.mark.slow
 def test_a_family_file_is_all_that_a_new_model_needs(tmp_path):
     name = "nemotron_h"
     checkpoint = families.write_checkpoint(name, tmp_path)

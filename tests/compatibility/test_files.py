@@ -29,6 +29,7 @@ def files_in(folder):
     return [pytest.param(path, id=f"{folder}/{path.stem}") for path in paths]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["cohere", "nemotron", "olmoe", "phi"])
 def test_a_users_family_agrees_with_transformers(name, tmp_path):
     """`test_vocabulary.py` runs the fifth, Nemotron-H."""
@@ -52,6 +53,7 @@ def test_a_copied_scheme_binds_the_same_parameters(scheme, tmp_path):
     np.testing.assert_equal(parameters_of(family, checkpoint), parameters_of(checkpoint))
 
 
+@pytest.mark.slow
 def test_an_old_profile_compares_with_a_new_one(tmp_path):
     model = compiler.compile(families.write_checkpoint("llama", tmp_path), **SMALL)
     with model.profile(tmp_path / "profile"):

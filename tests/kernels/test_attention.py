@@ -8,6 +8,7 @@ from pallas_kernels.attention import Scores, paged_attention, unsupported_reason
 from pallas_kernels.attention.tiling import Tiling
 from pallas_kernels.hopper import Backend
 from tests.kernels.backends import slow_in_the_interpreter
+from tests.tiers import quick_only
 
 
 @dataclasses.dataclass
@@ -135,11 +136,12 @@ def check_attention(case, backend):
     np.testing.assert_allclose(result, reference, atol=0.012, rtol=0.01)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", quick_only(CASES, list(CASES)[:2]))
 def test_agrees_with_dense_attention_and_with_the_jax_reference(name, backend):
     check_attention(CASES[name], backend)
 
 
+@pytest.mark.slow
 @slow_in_the_interpreter
 @pytest.mark.parametrize("name", CHUNKED_ATTENTION)
 def test_chunked_attention(name, backend):
@@ -165,6 +167,7 @@ def test_blocks_that_take_many_items(case):
     np.testing.assert_allclose(np.asarray(run(case, operands, Backend.HOPPER), float), expected, atol=0.015, rtol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("splits", [1, 4])
 def test_a_sink_counts_once(splits, backend):
     cache = jnp.ones((1, 16, 1, 64), jnp.bfloat16)

@@ -9,6 +9,7 @@ from pallas_kernels.matmul import Activation, Matrices, Tiles, grouped_matmul, m
 from pallas_kernels.matmul.problem import interleave
 from tests.kernels.backends import slow_in_the_interpreter
 from tests.kernels.routing import route_for
+from tests.tiers import slow
 
 FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 CLAMPED = Activation("silu", gated=True, alpha=1.702, clamp=7.0, up_offset=1.0)
@@ -98,8 +99,8 @@ def spread(tokens, experts=4, top_k=2):
     return np.random.default_rng(2).random((tokens, experts)).argsort(1)[:, :top_k]
 
 
-@pytest.mark.parametrize("storage", ["mxfp4", "bfloat16"])
-@pytest.mark.parametrize(("tokens", "experts"), [(1, 4), (8, 8), (70, 4)])
+@pytest.mark.parametrize("storage", ["mxfp4", slow("bfloat16")])
+@pytest.mark.parametrize(("tokens", "experts"), [slow(1, 4), (8, 8), slow(70, 4)])
 def test_agrees_with_a_loop_over_experts_and_with_the_jax_reference(storage, tokens, experts, backend):
     check_experts(backend, storage, spread(tokens, experts), hidden=192, experts=experts)
 
@@ -110,6 +111,7 @@ def test_no_token_is_dropped_when_all_choose_one_expert(tokens, backend):
     check_experts(backend, "mxfp4", np.full((tokens, 1), 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokens", [4, 40])
 def test_padding_tokens_reach_no_expert(tokens, backend):
     choices = spread(tokens)
@@ -127,6 +129,7 @@ def test_routing_weights_can_scale_the_inputs(tokens, used, live, backend):
     check_experts(backend, "bfloat16", choices, experts=8, gated=False, scale_input=True, used=used)
 
 
+@pytest.mark.slow
 def test_ungated_float16(backend):
     check_experts(backend, "float16", spread(9), dtype="float16", gated=False)
 
@@ -138,6 +141,7 @@ def test_thousands_of_routes(storage, tokens):
     check_experts(Backend.HOPPER, storage, spread(tokens, 32, 4), experts=32, hidden=576, width=384)
 
 
+@pytest.mark.slow
 def test_every_code_decodes_exactly_under_every_accepted_scale(backend):
     scales = np.resize(np.array(mxfp4.EXACT_SCALES, np.uint8), (128, 2))
     codes = np.random.default_rng(3).integers(0, 256, (128, 32), np.uint8)

@@ -26,6 +26,7 @@ def routed(router, logits, backend, *, bias=None, live=None, used=None, own=None
     return weights
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("router", "favoured", "expected"),
     [
@@ -47,6 +48,7 @@ def test_a_lone_token_that_is_padding_meets_no_expert(backend):
     assert not routed(Router(2), np.full((8, 8), np.nan), backend, live=np.zeros(8, bool), used=1).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tokens", "experts"), [(8, 32), (32, 128), (300, 32)])
 def test_each_live_token_meets_its_best_experts(tokens, experts, backend):
     logits = np.random.default_rng(0).normal(size=(tokens, experts))

@@ -58,6 +58,7 @@ def test_what_joins_the_residual_stream_may_pass_the_range_of_float16(branch, la
         assert distance(logits(dtype="float16", **options), logits(dtype="float32", kernels="xla")) < 5e-3
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_fp8_values_alone_keep_a_model_whose_keys_have_large_offsets():
     record = answers("pythia")

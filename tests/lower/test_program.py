@@ -25,6 +25,7 @@ def model(tiny_gpt_oss):
     return compiler.compile(weights=tiny_gpt_oss, dtype="float32", kernels="xla", kv_pages=37, page_size=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("filler", [0, np.nan])
 def test_steps_by_hand_whatever_the_unused_slots_hold(model, filler):
     program, record = model.program, answers("gpt_oss")
@@ -37,6 +38,7 @@ def test_steps_by_hand_whatever_the_unused_slots_hold(model, filler):
         assert distance(logits[0], record["logits"][start]) < 2e-4
 
 
+@pytest.mark.slow
 def test_rows_may_join_a_batch_later(model):
     program, record = model.program, answers("gpt_oss")
     tokens, step = record["tokens"], jax.jit(program.step, donate_argnums=1)
@@ -66,6 +68,7 @@ def test_a_row_whose_pages_were_taken_while_it_sat_out_cannot_go_on(tiny_gpt_oss
     assert program.batch([[1], [1]], [1, 1]).bucket.decode
 
 
+@pytest.mark.slow
 def test_yarn_lengthens_the_context(tmp_path):
     """The config keeps the context from before YaRN, as Qwen's model cards have it."""
     config = families.config_of("qwen3") | {"max_position_embeddings": 20}

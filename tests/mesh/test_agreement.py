@@ -13,10 +13,7 @@ from tests.reference import answers, distance, families, tiny
 from tests.reference.agreement import SMALL, assert_agrees
 from tests.reference.unpaged import Unpaged
 from tests.runtime.checks import assert_exact, assert_idle, greedy, random_tokens
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
+from tests.tiers import slow
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +26,7 @@ def on_the_cpu():
     ("name", "mesh"),
     [
         slow("llama", {"tensor": 2}),
-        ("gpt2", {"tensor": 4}),  # Tied, transposed and split end to end.
+        slow("gpt2", {"tensor": 4}),  # Tied, transposed and split end to end.
         slow("gpt_neox", {"tensor": 2}),  # Split by head, with parallel branches.
         slow("gemma2", {"tensor": 4}),  # A cap after the head.
         slow("qwen3", {"tensor": 4}),  # A norm for each head.
@@ -108,6 +105,7 @@ def test_random_weights_and_the_callers_own_step_do_not_depend_on_the_mesh(odd_s
     assert all(array.is_deleted() for array in jax.tree.leaves(kv))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("branch", ["attention, experts", "mlp, experts, {like: experts, as: more}"])
 def test_experts_straight_after_a_sharded_op(odd_sizes, branch):
     spec = ODD_SIZES.replace("sum: [attention, mlp, experts]", branch)
@@ -119,6 +117,7 @@ def test_experts_straight_after_a_sharded_op(odd_sizes, branch):
     np.testing.assert_allclose(several, one, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 def test_branches_share_an_exchange_and_the_cache_stays_in_place(odd_sizes):
     program = compiler.lower(odd_sizes, kv_pages=1009, mesh={"tensor": 3})
@@ -130,6 +129,7 @@ def test_branches_share_an_exchange_and_the_cache_stays_in_place(odd_sizes):
     assert cache_copies(compiled.as_text(), program) == []
 
 
+@pytest.mark.slow
 def test_a_mesh_starts_at_the_default_device(odd_sizes):
     devices = jax.devices("cpu")
     with jax.default_device(devices[4]):

@@ -12,6 +12,7 @@ from compiler.ir.mesh import MeshShape
 from compiler.spec import load_spec
 from tests.passes.random_specs import random_spec
 from tests.reference import distance
+from tests.tiers import quick_only
 
 pytestmark = pytest.mark.filterwarnings("ignore:mesh:")
 
@@ -46,7 +47,7 @@ def logits_of(spec, monkeypatch):
     return logits
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 12))])
+@pytest.mark.parametrize("seed", quick_only(range(12), [0]))
 def test_all_passes_and_a_mesh(logits_of, seed):
     expected = logits_of(without=ALL_PASSES)
     assert distance(logits_of(), expected) < 2e-5

@@ -304,18 +304,7 @@ BUNDLED = {
 }
 """The quick run leaves out the cases that compile these."""
 
-QUICK = {
-    "llama",
-    "gpt_oss",
-    "gemma3_text",
-    "gpt2",
-    "glm4_moe",
-    "olmo2",
-    "opt_post_norm",
-    "afmoe",
-    "llama4_text",
-    "qwen3_moe",
-}
+QUICK = {"gpt_oss", "gpt2", "gemma3_text", "afmoe"}
 """Those that the quick tests compile."""
 
 

@@ -46,6 +46,7 @@ def test_new_weights_take_effect_and_empty_the_prefix_cache(model, unpaged, edit
     assert logprob_error(unpaged, prompt, first) > 0.01
 
 
+@pytest.mark.slow
 def test_a_running_request_leaves_no_stale_page(model, edited):
     prompt = random_tokens(201, 20)
     stream = model.stream(prompt, greedy(130))

@@ -109,6 +109,7 @@ def test_a_stream_can_be_collected_while_the_engine_is_locked(model, unpaged):
     assert_still_works(model, unpaged)
 
 
+@pytest.mark.slow
 def test_a_pool_that_ends_a_reply_says_so(compiled):
     model = compiled(kv_pages=14, prefix_cache=False)
     with pytest.warns(UserWarning, match="kv_pages"):

@@ -15,6 +15,7 @@ from compiler.state.rows import LAST_SAMPLED
 from compiler.state.sizing import Budget, plan_cache
 from compiler.state.sliding_window import history_pages
 from tests.runtime.checks import assert_pages_accounted_for
+from tests.tiers import slow
 
 
 def next_token(tokens, windows):
@@ -171,9 +172,10 @@ def simulate(seed):
     return counters
 
 
-def test_random_traffic_gets_exact_results_and_loses_no_page():
-    counters = sum(map(simulate, range(300)), Counter())
-    assert min(counters[path] for path in ("preemptions", "snapshot_restores", "replays")) > 50
+@pytest.mark.parametrize(("runs", "least"), [(60, 0), slow(300, 50)])
+def test_random_traffic_gets_exact_results_and_loses_no_page(runs, least):
+    counters = sum(map(simulate, range(runs)), Counter())
+    assert min(counters[path] for path in ("preemptions", "snapshot_restores", "replays")) > least
 
 
 @pytest.mark.parametrize("multi_step", [1, MULTI_STEP])

@@ -14,6 +14,7 @@ from compiler.engine import runner
 from tests.reference import answers, distance
 from tests.reference.unpaged import Unpaged
 from tests.runtime.checks import assert_exact, assert_idle, greedy, logprob_error, random_tokens
+from tests.tiers import quick_only
 
 
 def test_the_unpaged_reference_agrees_with_transformers(tiny_gpt_oss):
@@ -48,7 +49,7 @@ def send_traffic(model, dice, longest):
 
 
 @pytest.mark.filterwarnings("ignore:a reply ended")
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
+@pytest.mark.parametrize("seed", quick_only(range(5), [0]))
 def test_random_traffic_is_exact_and_loses_no_page(windowed, unpaged, seed, monkeypatch):
     monkeypatch.setattr(runner, "MULTI_STEP_PLATFORMS", {"gpu", "cpu"} if seed % 2 else set())
     dice, page_size = random.Random(seed), [1, 3, 4, 8, 16][seed]
@@ -95,6 +96,7 @@ def test_the_worst_reply_of_a_dense_model_on_the_pallas_kernels(dense, cache):
     assert worst_error("pallas") < 2 * worst_error("xla")
 
 
+@pytest.mark.slow
 def test_the_dense_model_agrees_with_its_reference(dense):
     model, tokens = compiler.compile(*dense, dtype="float32", kernels="xla", kv_pages=8), random_tokens(0, 40)
     assert distance(model.logits(tokens), Unpaged(*dense).logits(tokens)) < 2e-5
@@ -140,6 +142,7 @@ def test_each_step_is_launched_before_the_last_is_read(model, monkeypatch):
     assert order == ["launch", "launch", "read", "launch", "read", "read"]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:FP8 keys")
 def test_fp8_halves_the_pool_and_stays_close(windowed, unpaged):
     half, quarter = (

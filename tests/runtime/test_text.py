@@ -157,6 +157,7 @@ def test_a_bad_file_is_named(folder, name, content, message):
         render_chat(load_tokenizer(locate(folder)), HELLO, {})
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_a_real_chat_streams_what_it_answers():
     model = compiler.compile(weights=PUBLISHED["smollm2"], kv_pages=32, step_tokens=64)

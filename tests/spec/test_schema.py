@@ -33,6 +33,7 @@ def test_bundled_specs_are_accepted(name):
     assert faults(bundled("models")[name].read_text()) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*families.BUNDLED, "nemotron_h"])
 def test_imported_specs_are_accepted(name, tmp_path):
     (config := tmp_path / "config.json").write_text(json.dumps(families.config_of(name)))

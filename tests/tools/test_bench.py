@@ -9,6 +9,7 @@ from compiler.tools.bench import Work
 from compiler.weights.sources import literal
 
 
+@pytest.mark.slow
 def test_the_figures_of_a_run_agree_with_each_other(tiny_gpt_oss, tmp_path):
     arguments = ["bench", str(tiny_gpt_oss), "--work", "1x8+4", "--kv-pages", "8", "--json", str(tmp_path / "a/b.json")]
     assert "1x8+4" in CliRunner().invoke(app, arguments, catch_exceptions=False).stdout

@@ -40,6 +40,7 @@ def profiles(tmp_path_factory):
     return taken
 
 
+@pytest.mark.slow
 def test_time_goes_to_spec_paths_in_each_phase(profiles):
     folder, profile = profiles[1]
     assert json.loads((folder / "report.json").read_text()) == profile.report
@@ -84,6 +85,7 @@ def test_a_trace_without_device_work_is_reported(profiles, tmp_path, monkeypatch
         model.logits([1])
 
 
+@pytest.mark.slow
 @needs_cuda_compiler
 def test_kernels_without_scopes_are_attributed_by_their_order(tiny_gpt_oss):
     """As in a CUDA graph: fusions share names, one launch is lost, and there are copies and strangers in between."""

@@ -30,6 +30,7 @@ class OneTensor:
         return mxfp4.unpack(load_weights({"w": weight}, self, jnp.dtype("float32"), Devices.find(None))["w"][0])
 
 
+@pytest.mark.slow
 def test_every_scale_code_decodes_exactly_or_nearly_or_is_refused():
     accepted = []
     for code in range(256):

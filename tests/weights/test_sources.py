@@ -126,6 +126,7 @@ def test_a_mirror_that_lacks_the_index_is_not_taken_for_offline(check_on_hub, fo
     assert "holds every parameter" in check_on_hub("mirror/model", download=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "message"),
     [("owner/gated", "is gated"), ("owner/typo", "check the spelling"), ("mirror/typo", "check the spelling")],

@@ -15,7 +15,7 @@ from compiler.weights import tying
 from compiler.weights.binding import bind
 from compiler.weights.sources import literal, resolve
 from tests.reference import families, layouts, tiny
-from tests.reference.agreement import SMALL, TOLERANCE
+from tests.reference.agreement import SMALL, TOLERANCE, cases
 from tests.weights.saved import parameters_of, quietly, save, save_shards, tensors_of
 
 TABLE = "model.embed_tokens.weight"
@@ -44,7 +44,7 @@ def with_scheme(folder, scheme):
     return spec
 
 
-@pytest.mark.parametrize("name", families.BUNDLED | families.FUSED)
+@pytest.mark.parametrize("name", cases(families.BUNDLED | families.FUSED))
 def test_every_family_loads_without_its_prefix(name, assert_loads):
     quietly(assert_loads, name, renamed(name, r"^(model|transformer|gpt_neox|language_model)\.", ""))
 
