@@ -1,6 +1,7 @@
 """Spells a spec out as a graph, one plain node for each mathematical step. Making it fast is left to the passes."""
 
-from dataclasses import replace
+import contextlib
+from dataclasses import dataclass, field, replace
 
 from compiler.ir.builder import BlockBuilder, Line
 from compiler.ir.graph import Block, Graph
@@ -21,39 +22,47 @@ from compiler.spec.precision import assign_precision
 def build_graph(spec: tree.Spec, faults: Faults | None = None) -> Graph:
     """For one device. Raises `SpecError` with every fault in the spec's shapes."""
     reader = Reader(spec, Faults() if faults is None else faults)
-    builder = _Builder(spec, reader)
+    shared = _Shared(spec, reader)
     layers = ((f"layers.{index}", layer) for index, layer in enumerate(spec.layers))
-    blocks = [
-        (path, builder.block(path, steps)) for path, steps in (("input", spec.input), *layers, ("output", spec.output))
-    ]
+    built: dict[object, Block] = {}
+    blocks = []
+    for path, steps in (("input", spec.input), *layers, ("output", spec.output)):
+        section = path.partition(".")[0]
+        key = section, _without_paths(steps)  # Equal layers are read once.
+        with contextlib.suppress(ReportedError):
+            if key not in built:
+                built[key] = _Builder(shared, section).block(steps)
+            blocks.append((path, built[key]))
     reader.faults.raise_any()
-    graph = Graph(tuple(blocks), MeshShape())
-    return graph.with_blocks(block for _, block in blocks)
+    return Graph(tuple(blocks), MeshShape()).with_blocks(block for _, block in blocks)
+
+
+@dataclass
+class _Shared:
+    """What the blocks of one spec have in common."""
+
+    spec: tree.Spec
+    reader: Reader
+    faulty: set[ops.Op] = field(default_factory=set)
+    table: Parameter | None = None
+    """The embedding's, for a tied head."""
 
 
 class _Builder:
-    def __init__(self, spec: tree.Spec, reader: Reader) -> None:
-        self._spec, self._reader = spec, reader
-        self._built: dict[object, Block] = {}
-        self._faulty: set[ops.Op] = set()
-        self._table: Parameter | None = None
+    """Builds one block of `input`, `layers` or `output`."""
 
-    def block(self, path: str, steps: tree.Block) -> Block:
-        """Equal layers are read once."""
-        key = path.partition(".")[0], _without_paths(steps)
-        if key not in self._built:
-            self._path = path
-            self._results: set[str] = set()
-            x = Value("x", Tensor((self._spec.hidden,)))
-            self._block = BlockBuilder([] if path == "input" else [x])
-            try:
-                result = self._steps(steps, x)
-                if path == "input":
-                    self._check_width(result, [*tree.uses_in(steps)][-1].place, "`input`")
-            except ReportedError:
-                return Block((), (), ())
-            self._built[key] = assign_precision(self._block.finish(result), self._results)
-        return self._built[key]
+    def __init__(self, shared: _Shared, section: str) -> None:
+        self._shared, self._section = shared, section
+        self._spec, self._reader = shared.spec, shared.reader
+        self._x = Value("x", Tensor((self._spec.hidden,)))
+        self._block = BlockBuilder([] if section == "input" else [self._x])
+        self._results: set[str] = set()
+
+    def block(self, steps: tree.Block) -> Block:
+        result = self._steps(steps, self._x)
+        if self._section == "input":
+            self._check_width(result, [*tree.uses_in(steps)][-1].place, "`input`")
+        return assign_precision(self._block.finish(result), self._results)
 
     def _steps(self, steps: tree.Block, x: Value) -> Value:
         for step in steps:
@@ -81,14 +90,14 @@ class _Builder:
         return line.named(lambda: line.add(Add(), total, term))
 
     def _use(self, use: tree.Use, x: Value) -> Value:
-        in_layer = self._path.startswith("layers.")
+        in_layer = self._section == "layers"
         self._reader.use = use.path
         try:
-            if use.op in self._faulty:
+            if use.op in self._shared.faulty:
                 raise ReportedError
             result = self._checked(use, x, in_layer=in_layer)
         except ReportedError:
-            self._faulty.add(use.op)
+            self._shared.faulty.add(use.op)
             if not in_layer:
                 raise
             return x  # It has the shape that the result would have had, so the rest can still be checked.
@@ -154,15 +163,16 @@ class _Builder:
         width = op.width or self._spec.hidden
         tied = any(isinstance(use.op, ops.LmHead) and use.op.tied for use in tree.uses_in(self._spec.output))
         table = line.parameter("weight", (self._spec.vocab, width), Init(0.0, width**-0.5 if tied else 1.0))
-        self._table = replace(table, path=f"/input.{table.path}")
+        self._shared.table = replace(table, path=f"/input.{table.path}")
         return line.add(Embed(vocab_parallel=True), step_input(line, "token"), weight=Weight((table,)))
 
     def _lm_head(self, op: ops.LmHead, line: Line, x: Value) -> Value:
         vocab, size = self._spec.vocab, x.tensor.size
-        assert self._table is not None, "`input` starts with the embedding"
-        if op.tied and self._table.shape != (vocab, size):
-            raise ShapeError(f"it is tied to rows of {self._table.shape[1]}, but its input is {list(x.shape)}")
-        matrix = self._table if op.tied else line.parameter("weight", (vocab, size), Init(0.0, size**-0.5))
+        table = self._shared.table
+        assert table is not None, "`input` starts with the embedding"
+        if op.tied and table.shape != (vocab, size):
+            raise ShapeError(f"it is tied to rows of {table.shape[1]}, but its input is {list(x.shape)}")
+        matrix = table if op.tied else line.parameter("weight", (vocab, size), Init(0.0, size**-0.5))
         bias = line.vector("bias", (vocab,), BIAS_INIT) if op.bias else None
         return line.add(Linear(dtype="float32", is_lm_head=True), x, weight=Weight((matrix,)), bias=bias)
 

@@ -1,6 +1,6 @@
 """Reads YAML into nodes that remember where they were written."""
 
-import codecs
+import json
 import re
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, replace
@@ -81,7 +81,7 @@ def comparable(data: Any) -> Hashable:
 
 
 def read_text(path: Path) -> str:
-    """The text of a small file, in UTF-8 or, after a byte order mark, UTF-16."""
+    """The text of a small file, decoded as `json.loads` would. Faults quote its lines."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -92,7 +92,7 @@ def read_text(path: Path) -> str:
     if len(data) > MAX_BYTES:
         raise file_error(path, f"larger than the limit of {MAX_BYTES:,} bytes; is this the right file?")
     try:
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise SpecError(f"{visible(str(path))}:{line}: not UTF-8 text; save the file as UTF-8") from None

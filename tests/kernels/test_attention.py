@@ -136,7 +136,7 @@ def check_attention(case, backend):
     np.testing.assert_allclose(result, reference, atol=0.012, rtol=0.01)
 
 
-@pytest.mark.parametrize("name", quick_only(CASES, list(CASES)[:2]))
+@pytest.mark.parametrize("name", quick_only(CASES, ["decode", "mixed"]))
 def test_agrees_with_dense_attention_and_with_the_jax_reference(name, backend):
     check_attention(CASES[name], backend)
 
