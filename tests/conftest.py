@@ -1,6 +1,8 @@
+import gc
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +10,8 @@ if not shutil.which("nvidia-smi"):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # The CUDA plugin is installed only to compile with.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")  # For meshes.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test processes, and torch, share the GPU.
+
+MOST_MAPPINGS = 25_000
 
 
 def pytest_runtest_setup(item):
@@ -27,6 +31,16 @@ def quick_compiles(request):
     if jax and os.environ.get("JAX_PLATFORMS") == "cpu":
         optimised = any(map(request.node.get_closest_marker, ("hub", "optimised"))) or "backend" in request.fixturenames
         jax.config.update("jax_disable_most_optimizations", not optimised)
+
+
+@pytest.fixture(autouse=True)
+def bounded_mappings():
+    """Linux allows a process 65,530 memory mappings, and every program that JAX caches keeps hundreds."""
+    yield
+    jax, mappings = sys.modules.get("jax"), Path("/proc/self/maps")
+    if jax and mappings.exists() and mappings.read_bytes().count(b"\n") > MOST_MAPPINGS:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")
