@@ -119,9 +119,9 @@ def cache_budget(devices: Devices, kernels: Kernels, reserved: int) -> Budget:
 
 def _longest_context(spec: Spec) -> int:
     """Model cards add YaRN to a config and leave its context alone, so YaRN's own reach counts too."""
-    ops = [node.op for _, node in build_graph(spec).nodes()]
     if any(isinstance(use.op, LearnedPositions) for use in spec.uses()):
         return spec.context
+    ops = [node.op for _, node in build_graph(spec).nodes()]
     scalings = [op.rope.yarn for op in ops if isinstance(op, Rotate) and op.rope.yarn]
     return max([spec.context, *(int(yarn.factor * yarn.original_context) for yarn in scalings)])
 

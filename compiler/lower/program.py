@@ -47,8 +47,9 @@ class Program:
         self.graph = self._plan(Bucket(1, 1, decode=True))
         check_hot_spots(self.graph, required=options.kernels == "pallas")
         self.expert_layers = len(self._routes())
-        self._weight_specs = {name: spec_of(weight) for name, weight in self.graph.weights().items()}
-        parts = {name: abstract_weight(weight, options.dtype) for name, weight in self.graph.weights().items()}
+        weights = self.graph.weights()
+        self._weight_specs = {name: spec_of(weight) for name, weight in weights.items()}
+        parts = {name: abstract_weight(weight, options.dtype) for name, weight in weights.items()}
         self.abstract_weights = {
             name: devices.shaped(part.shape, part.dtype, self._weight_specs[name]) for name, part in parts.items()
         }

@@ -13,7 +13,7 @@ from compiler.ops.embed import Embed, step_input
 from compiler.ops.linear import BIAS_INIT, Linear
 from compiler.ops.norm import normalize
 from compiler.spec import ops, tree
-from compiler.spec.definitions import bundled_definitions
+from compiler.spec.definitions import bundled_definition
 from compiler.spec.equations import Reader, ReportedError
 from compiler.spec.faults import Faults, Place, show
 from compiler.spec.precision import assign_precision
@@ -156,7 +156,7 @@ class _Builder:
             case ops.LmHead():
                 return self._lm_head(op, line, x)
             case ops.Defined():
-                definition = self._spec.definitions.get(op.op) or bundled_definitions()[op.op]
+                definition = self._spec.definitions.get(op.op) or bundled_definition(op.op)
                 return self._reader.run(definition, op.fields, line, x)
 
     def _embedding(self, op: ops.Embedding, line: Line) -> Value:

@@ -84,13 +84,6 @@ class Attention(Fields):
     def key_heads(self) -> int:
         return self.kv_heads or self.heads
 
-    @property
-    def value_size(self) -> int:
-        return self.value_dim or self.head_dim
-
-    def has_bias(self, projection: Projection) -> bool:
-        return self.bias if isinstance(self.bias, bool) else projection in self.bias
-
 
 class Mlp(Fields):
     """Projects up, activates, and projects down."""

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import pytest
 
 import compiler
 from tests.reference import families
+from tests.tiers import slow
 
 TOLERANCE = 2e-4
 SMALL = {"dtype": "float32", "kernels": "xla", "kv_pages": 16, "page_size": 4, "step_tokens": 11, "max_sequences": 1}
@@ -16,10 +16,7 @@ SMALL = {"dtype": "float32", "kernels": "xla", "kv_pages": 16, "page_size": 4, "
 
 def cases(names: Iterable[str]) -> list[Any]:
     """Parameters for a test that compiles each model."""
-    return [
-        pytest.param(name, marks=[] if name.removesuffix("_fused") in families.QUICK else [pytest.mark.slow])
-        for name in names
-    ]
+    return [name if name.removesuffix("_fused") in families.QUICK else slow(name) for name in names]
 
 
 def assert_agrees(model: compiler.Model, name: str) -> None:
