@@ -108,6 +108,14 @@ class Block:
             values |= {result.name: result for result in linked[-1].results}
         return cls(tuple(inputs), tuple(linked), tuple(values[name] for name in output_names))
 
+    def unpacked(self) -> "Block":
+        """The same mathematics, with no weight in a quantised format."""
+
+        def dense(weights: dict[str, Weight]) -> dict[str, Weight]:
+            return {role: replace(weight, packing=None) for role, weight in weights.items()}
+
+        return self.relinked(nodes=[node.remade(weights=dense(node.weights)) for node in self])
+
     def relinked(self, *, inputs: Sequence[Value] | None = None, nodes: Iterable[Node] | None = None) -> "Block":
         inputs = self.inputs if inputs is None else inputs
         return Block.link(inputs, self.nodes if nodes is None else nodes, (value.name for value in self.outputs))

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -32,7 +31,7 @@ class Forward:
     def __init__(self, spec: Spec, options: Options) -> None:
         self._spec = spec
         self._options = options
-        self._graph = build_graph(spec, probes=True).map_blocks(_unpacked)
+        self._graph = build_graph(spec, probes=True).map_blocks(Block.unpacked)
         weights = self._graph.weights().values()
         self._shapes = {source.path: source.shape for weight in weights for source in weight.sources if source.path}
 
@@ -129,13 +128,6 @@ class Forward:
             for index, row in enumerate(tokens):
                 as_token_ids(row, self._spec.vocab, f"row {index} of tokens")
         return jnp.asarray(tokens)
-
-
-def _unpacked(block: Block) -> Block:
-    def dense(weights: dict[str, Weight]) -> dict[str, Weight]:
-        return {role: replace(weight, packing=None) for role, weight in weights.items()}
-
-    return block.relinked(nodes=[node.remade(weights=dense(node.weights)) for node in block])
 
 
 def _run_block(

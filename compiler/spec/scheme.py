@@ -76,6 +76,8 @@ class Storage(Fields):
     """The value of every element if the checkpoint lacks the tensor."""
     groups: Count | None = None
     """Under `split: end_to_end`, the tensor is so many groups, and each holds its share of every part."""
+    saved_shape: tuple[Whole, ...] | None = None
+    """Under `reshape: true`, the shape to save in. Each -1 is the next axis, and the last is all that are left."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -280,6 +282,10 @@ def _check_transforms(storage: Storage, node: Node, faults: Faults) -> None:
         faults.add(place_of("groups"), "`groups` goes with `split: end_to_end`; add that, or remove `groups`")
     if isinstance(storage.reshape, tuple) and [size for size in storage.reshape if size < 1] not in ([], [-1]):
         faults.add(place_of("reshape"), "the sizes under `reshape` must be positive, but for one that may be -1")
+    if storage.saved_shape is not None and (storage.reshape is not True or storage.slice):
+        faults.add(place_of("saved_shape"), "`saved_shape` goes with `reshape: true`, and without a `slice`")
+    if any(size < 1 and size != -1 for size in storage.saved_shape or ()):
+        faults.add(place_of("saved_shape"), "the sizes under `saved_shape` must be positive, or -1")
     if storage.slice and storage.slice.stop and storage.slice.stop <= storage.slice.start:
         faults.add(place_of("slice"), f"the slice {storage.slice} is empty; `stop` must be greater than `start`")
 

@@ -62,6 +62,8 @@ class Extraction:
     """Of each tensor, if a quantised format has worked it out."""
     convert: Callable[[np.ndarray], np.ndarray] | None = None
     """Gives such a tensor a row for each output, before all else."""
+    saved_shape: Shape | None = None
+    """As the scheme's rule has it."""
 
     @property
     def needed_shape(self) -> Shape:

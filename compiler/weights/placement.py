@@ -147,6 +147,7 @@ class _Resolver:
             span=storage.slice,
             transpose=storage.transpose and rank >= 2,  # The same rule may bind a bias.
             part=self._fused_part(path, match.parts, storage, out_axis) if storage.split else None,
+            saved_shape=storage.saved_shape,
         )
         encoded = recognise(Candidate(parameter, plain, rank == 2, storage, self.layout, self.names, self.declared))
         tensors = tensors_of(encoded)

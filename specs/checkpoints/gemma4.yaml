@@ -22,6 +22,7 @@ tensors:
   layers.{layer}.layer_scale.weight:
     from: model.layers.{layer}.layer_scalar
     reshape: true
+    saved_shape: [1]
 # The text model alone lacks this prefix, and loads all the same.
 rename: {model.: model.language_model.}
 ignore: ["*vision_tower.*", "*audio_tower.*", "*embed_vision.*", "*embed_audio.*", "*vision_embedder.*"]

@@ -7,10 +7,12 @@ tensors:
   layers.{layer}.mamba.v_conv|k_conv|q_conv:
     from: model.layers.{layer}.mamba.conv1d
     reshape: true
+    saved_shape: [-1, 1, -1]
     split: end_to_end
   layers.{layer}.mamba.norm:
     from: model.layers.{layer}.mamba.norm
     reshape: true
+    saved_shape: [-1]
   layers.{layer}.mamba.out: model.layers.{layer}.mamba.out_proj
   layers.{layer}.mlp.gate|up:
     from: model.layers.{layer}.shared_mlp.input_linear

@@ -12,13 +12,28 @@ tensors:
 layouts:
   per-expert:
     tensors:
-      layers.{layer}.delta_net.q_conv: {from: "model.layers.{layer}.self_attn.q_conv1d", reshape: true}
-      layers.{layer}.delta_net.k_conv: {from: "model.layers.{layer}.self_attn.k_conv1d", reshape: true}
-      layers.{layer}.delta_net.v_conv: {from: "model.layers.{layer}.self_attn.v_conv1d", reshape: true}
+      layers.{layer}.delta_net.q_conv:
+        from: model.layers.{layer}.self_attn.q_conv1d
+        reshape: true
+        saved_shape: [-1, 1, -1]
+      layers.{layer}.delta_net.k_conv:
+        from: model.layers.{layer}.self_attn.k_conv1d
+        reshape: true
+        saved_shape: [-1, 1, -1]
+      layers.{layer}.delta_net.v_conv:
+        from: model.layers.{layer}.self_attn.v_conv1d
+        reshape: true
+        saved_shape: [-1, 1, -1]
       layers.{layer}.delta_net.forget_down: model.layers.{layer}.self_attn.f_a_proj
       layers.{layer}.delta_net.forget: model.layers.{layer}.self_attn.f_b_proj
-      layers.{layer}.delta_net.dt_bias: {from: "model.layers.{layer}.self_attn.dt_bias", reshape: true}
-      layers.{layer}.delta_net.A_log: {from: "model.layers.{layer}.self_attn.A_log", reshape: true}
+      layers.{layer}.delta_net.dt_bias:
+        from: model.layers.{layer}.self_attn.dt_bias
+        reshape: true
+        saved_shape: [-1]
+      layers.{layer}.delta_net.A_log:
+        from: model.layers.{layer}.self_attn.A_log
+        reshape: true
+        saved_shape: [1, 1, -1, 1]
       layers.{layer}.experts.router: model.layers.{layer}.block_sparse_moe.gate
       layers.{layer}.experts.router.selection_bias: model.layers.{layer}.block_sparse_moe.gate.e_score_correction_bias
       layers.{layer}.experts.gate: model.layers.{layer}.block_sparse_moe.experts.{expert}.w1
@@ -42,8 +57,15 @@ layouts:
       layers.{layer}.delta_net.q_conv|k_conv|v_conv:
         from: model.layers.{layer}.self_attn.conv1d
         reshape: true
+        saved_shape: [-1, 1, -1]
         split: end_to_end
       layers.{layer}.delta_net.forget_down: model.layers.{layer}.self_attn.forget_gate.f_a_proj
       layers.{layer}.delta_net.forget: model.layers.{layer}.self_attn.forget_gate.f_b_proj
-      layers.{layer}.delta_net.dt_bias: {from: "model.layers.{layer}.self_attn.forget_gate.dt_bias", reshape: true}
-      layers.{layer}.delta_net.A_log: {from: "model.layers.{layer}.self_attn.forget_gate.A_log", reshape: true}
+      layers.{layer}.delta_net.dt_bias:
+        from: model.layers.{layer}.self_attn.forget_gate.dt_bias
+        reshape: true
+        saved_shape: [-1]
+      layers.{layer}.delta_net.A_log:
+        from: model.layers.{layer}.self_attn.forget_gate.A_log
+        reshape: true
+        saved_shape: [1, 1, -1, 1]

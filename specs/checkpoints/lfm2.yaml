@@ -10,6 +10,7 @@ tensors:
   layers.{layer}.conv.conv:
     from: model.layers.{layer}.conv.conv
     reshape: true
+    saved_shape: [-1, 1, -1]
   layers.{layer}.conv.out: model.layers.{layer}.conv.out_proj
   layers.{layer}.mlp_norm: model.layers.{layer}.ffn_norm
   layers.{layer}.mlp.gate: model.layers.{layer}.feed_forward.w1

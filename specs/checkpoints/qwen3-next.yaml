@@ -11,6 +11,7 @@ tensors:
   layers.{layer}.delta_net.q_conv|k_conv|v_conv:
     from: model.layers.{layer}.linear_attn.conv1d
     reshape: true
+    saved_shape: [-1, 1, -1]
     split: end_to_end
   layers.{layer}.delta_net.out: model.layers.{layer}.linear_attn.out_proj
 # These draft tokens for speculative decoding.

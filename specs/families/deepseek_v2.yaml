@@ -50,6 +50,12 @@ let:
   mscale: $(1 + 0.1 * rope_config.mscale_all_dim * log(max(rope_factor, 1))
     if rope_type != 'default' and rope_config.mscale_all_dim else 1)
   head_dim: $qk_rope_head_dim
+  checkpoint_scheme: deepseek
+  # A save takes a rule's first name, and these queries have another.
+  with_direct_queries:
+    extends: $checkpoint_scheme
+    tensors:
+      layers.{layer}.attention.q: model.layers.{layer}.self_attn.q_proj
 
 ops:
   attention:
@@ -78,4 +84,4 @@ layer_types:
   shared: [residual: [attention_norm, attention], residual: [experts_norm, sum: [experts, shared_experts]]]
 
 layers: {type: $mlp_type, count: $num_hidden_layers}
-checkpoint: deepseek
+checkpoint: $(checkpoint_scheme if q_lora_rank else with_direct_queries)

@@ -37,6 +37,7 @@ harmless:
   - use_unified_vision_chunk
 
 let:
+  checkpoint_scheme: $('kimi-k25' if outer_config.model_type == 'kimi_k25' else 'deepseek')
   grouped: $((n_group or 1) > 1)
   groups: {count: $n_group, keep: $topk_group}
   rope_pairs: $('adjacent' if rope_interleave else null)
@@ -55,4 +56,3 @@ output:
   - final_norm
   - op: lm_head
     tied: $(tie_word_embeddings if outer_config.tie_word_embeddings is null else outer_config.tie_word_embeddings)
-checkpoint: $('kimi-k25' if outer_config.model_type == 'kimi_k25' else 'deepseek')

@@ -36,6 +36,12 @@ let:
   # `decoder` has an `activation` of its own, which hides the config's.
   hidden_act: $(config.activation or 'gelu')
   layer_type: $('dense' if not parallel_attn else 'two_norms' if num_ln_in_parallel_attn == 2 else 'one_norm')
+  # A save takes a rule's first name, and these norms have others.
+  with_two_norms:
+    extends: falcon
+    tensors:
+      layers.{layer}.attention_norm: transformer.h.{layer}.ln_attn
+      layers.{layer}.mlp_norm: transformer.h.{layer}.ln_mlp
 
 hidden: $n_embed
 
@@ -48,4 +54,4 @@ layer_types:
   one_norm: [residual: [attention_norm, sum: [attention, mlp]]]
   two_norms: [residual: [sum: [[attention_norm, attention], [mlp_norm, mlp]]]]
 
-checkpoint: falcon
+checkpoint: $(with_two_norms if layer_type == 'two_norms' else 'falcon')

@@ -50,6 +50,7 @@ harmless:
   - $('linear_conv_kernel_dim' if linear_attn_config.short_conv_kernel_size else null)
 
 let:
+  checkpoint_scheme: kimi-linear
   is_recurrent: {linear_attention: true, full_attention: false}
   # `kda_layers` counts from 1.
   recurrent: $(is_recurrent[layer_types[layer]] if layer_types
@@ -71,5 +72,3 @@ layer_types:
   dense: [residual: [attention_norm, $mixer], residual: [mlp_norm, mlp]]
   sparse: [residual: [attention_norm, $mixer], residual: [experts_norm, experts]]
   shared: [residual: [attention_norm, $mixer], residual: [experts_norm, sum: [experts, shared_experts]]]
-
-checkpoint: kimi-linear

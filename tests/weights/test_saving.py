@@ -174,10 +174,8 @@ def test_quantised_matrices_are_saved_wide(case, tmp_path):
 
 
 @pytest.mark.slow
-def test_random_weights_follow_the_checkpoint_that_gave_the_spec_or_warn(tmp_path):
+def test_random_weights_follow_the_checkpoint_that_gave_the_spec(tmp_path):
     source = save(tmp_path / "source", "mamba2")
     quietly(compiler.compile(source, "random", **SMALL).save, tmp_path / "saved")
     shapes = {name: list(tensor.shape) for name, tensor in load_file(tmp_path / "saved" / "model.safetensors").items()}
     assert shapes == families.shapes_of("mamba2")
-    with pytest.warns(UserWarning, match="no checkpoint to follow"):
-        compiler.compile(source / "config.json", "random", **SMALL).save(tmp_path / "saved")

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
@@ -12,9 +13,12 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
-from compiler.errors import CheckpointError, warn
+from compiler.errors import CheckpointError, SpecError, warn
+from compiler.ir.graph import Block
+from compiler.spec.build import build_graph
 from compiler.spec.literal import write_literal
-from compiler.spec.scheme import Layout
+from compiler.spec.load import load_spec
+from compiler.spec.ops import LmHead
 from compiler.spec.tree import Spec
 from compiler.weights.binding import Fit, fit
 from compiler.weights.checkpoint import Header, fetch_shards
@@ -24,7 +28,8 @@ from compiler.weights.reader import Reader
 from compiler.weights.saved_spec import SAVED_SPEC, stamped
 from compiler.weights.saving.folder import staged
 from compiler.weights.saving.provenance import Provenance
-from compiler.weights.saving.tensors import plan_tensors
+from compiler.weights.saving.tensors import is_multimodal, plan_tensors
+from compiler.weights.tying import untied
 
 type NamedTensors = Iterator[tuple[str, np.ndarray]]
 
@@ -41,7 +46,7 @@ def save(
     """`read` gives a parameter by its path. Every process of a mesh must read each, but only one `writes`."""
     source = provenance.checkpoint or _checkpoint_in(provenance, spec)
     example = _as_if_wide(source.headers if source else provenance.headers)
-    plan = plan_tensors(spec, provenance.scheme, example)
+    plan = plan_tensors(spec, provenance.scheme, example, provenance.config)
     own = chain.from_iterable(group.tensors(read) for group in plan.groups)
     if not writes:
         for _ in own:
@@ -49,8 +54,10 @@ def save(
         return
 
     names = {name for group in plan.groups for name in group.names}
-    if provenance.config and names.isdisjoint(example) and _has_variants(plan.layout, provenance.config):
-        warn("there is no checkpoint to follow, so transformers may expect other names or shapes for some tensors")
+    if source is None and is_multimodal(provenance.config):
+        warn("only the text model is saved; transformers will fill the rest, such as a vision tower, at random")
+    if provenance.config and _departs_from(provenance.config, spec):
+        warn(f"the spec differs from config.json, so transformers would load another model than {SAVED_SPEC} holds")
     config = _saved_config(provenance.config, dtype) if provenance.config else None
     assert spec.outline
     contents = provenance.side_files | {SAVED_SPEC: stamped(write_literal(spec.outline, plan.scheme), config).encode()}
@@ -63,9 +70,17 @@ def save(
         _write_shards(staging, chain(own, _other_tensors(source, names) if source else ()))
 
 
-def _has_variants(layout: Layout, config: Mapping[str, Any]) -> bool:
-    """Whether the scheme alone leaves open how transformers stores this model."""
-    return "text_config" in config or any(storage.aliases or storage.reshape for storage in layout.storages())
+def _departs_from(config: Mapping[str, Any], spec: Spec) -> bool:
+    """Whether the bundled family of the config, if it has one, gives other mathematics than the spec."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # They were given when the model was compiled.
+            implied = load_spec(config)
+    except SpecError:
+        return False
+    for use in spec.uses():
+        if isinstance(use.op, LmHead) and not use.op.tied:  # transformers, too, keeps a stored head that differs.
+            implied = untied(implied, use.path)
+    return build_graph(implied).map_blocks(Block.unpacked).blocks != build_graph(spec).map_blocks(Block.unpacked).blocks
 
 
 def _checkpoint_in(provenance: Provenance, spec: Spec) -> Fit | None:

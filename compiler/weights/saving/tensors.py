@@ -1,5 +1,6 @@
 """Runs a scheme backwards: which tensors to write, and which parameters go into each."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import combinations
@@ -15,6 +16,11 @@ from compiler.weights.checkpoint import Header
 from compiler.weights.extraction import Extraction
 from compiler.weights.names import TensorNames
 from compiler.weights.placement import place
+
+_WRAPPED = "language_model."
+"""transformers puts this in the names of a text model that a multimodal one holds."""
+
+type Config = Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -46,28 +52,44 @@ class TensorPlan:
     unplaced: list[str]
     """The parameters that the scheme cannot hold."""
 
+    @property
+    def is_wrapped(self) -> bool:
+        return any(_WRAPPED in group.names[0] for group in self.groups)
 
-def plan_tensors(spec: Spec, scheme: Any, example: Mapping[str, Header]) -> TensorPlan:
+    def count_named_as(self, example: Mapping[str, Header]) -> int:
+        """How many parameters go into tensors that the example has too."""
+        return sum(len(group.members) for group in self.groups if all(name in example for name in group.names))
+
+
+def plan_tensors(spec: Spec, scheme: Any, example: Mapping[str, Header], config: Config) -> TensorPlan:
     """`example` is a checkpoint whose layout, names and shapes are followed where the scheme leaves a choice.
 
+    Failing that, `config` says whether the names are those of a multimodal model.
     Each parameter gets a place of its own, since training parts those that were loaded from one tensor or value.
     """
     if any(layout.layers for layout in spec.layouts):
         scheme = {"extends": scheme, "layers": [f"0-{len(spec.layers) - 1}"]}
-    plan = _best_plan(spec, scheme, example)
+    plan = _best_plan(spec, scheme, example, config)
+    if config and not is_multimodal(config) and plan.is_wrapped and not plan.count_named_as(example):
+        unwrapped = {start: name.replace(_WRAPPED, "") for start, name in plan.layout.rename.items()}
+        plan = _best_plan(spec, {"extends": scheme, "rename": unwrapped}, example, config)
     if plan.unplaced:
-        plan = _best_plan(spec, {"extends": scheme, "tensors": {path: path for path in plan.unplaced}}, example)
+        by_path = {path: path for path in plan.unplaced}
+        plan = _best_plan(spec, {"extends": plan.scheme, "tensors": by_path}, example, config)
     assert not plan.unplaced
     return plan
 
 
-def _best_plan(spec: Spec, scheme: Any, example: Mapping[str, Header]) -> TensorPlan:
+def is_multimodal(config: Config) -> bool:
+    return config is not None and isinstance(config.get("text_config"), dict)
+
+
+def _best_plan(spec: Spec, scheme: Any, example: Mapping[str, Header], config: Config) -> TensorPlan:
     layouts = layouts_of(scheme)
     names = TensorNames(example, layouts)
 
-    def distance(plan: TensorPlan) -> tuple[int, int]:
-        followed = sum(all(name in example for name in group.names) * len(group.members) for group in plan.groups)
-        return len(plan.unplaced), -followed
+    def distance(plan: TensorPlan) -> tuple[int, int, bool]:
+        return len(plan.unplaced), -plan.count_named_as(example), is_multimodal(config) and not plan.is_wrapped
 
     return min((_plan(spec, scheme, layout, names) for layout in layouts), key=distance)
 
@@ -101,14 +123,24 @@ def _without_defaults(layout: Layout) -> Layout:
 
 
 def _stored_shape(members: list[Extraction], example: Header | None) -> Shape | None:
-    """The example's if that fits, and else the least that holds them. None if the rules alone do not tell."""
+    """The first that fits of the example's, the rule's and the least that holds them. None if none does."""
     candidates = [example.shape] if example else []
+    candidates += filter(None, map(_saved_shape, members))
     for member in members:
         shape = list(member.needed_shape)
         if member.span and member.span.axis < len(shape):
             shape[member.span.axis] += member.span.start
         candidates.append(tuple(shape))
     return next((shape for shape in candidates if not any(each.shape_problem(shape) for each in members)), None)
+
+
+def _saved_shape(member: Extraction) -> Shape | None:
+    """None also for a tensor with too few axes, such as the bias that the rule of a convolution binds too."""
+    needed = member.needed_shape
+    if member.saved_shape is None or (free := member.saved_shape.count(-1)) > len(needed):
+        return None
+    sizes = iter((*needed[: free - 1], math.prod(needed[free - 1 :])))
+    return tuple(next(sizes) if size == -1 else size for size in member.saved_shape)
 
 
 def _are_disjoint(first: Extraction, second: Extraction) -> bool:
