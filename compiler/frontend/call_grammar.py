@@ -1,4 +1,4 @@
-"""The grammar of forced tool calls: in the model's own format, with arguments that fit the tool's schema."""
+"""The grammar of forced or strict tool calls: in the model's own format, with arguments that fit the tool's schema."""
 
 import json
 import re
@@ -13,6 +13,7 @@ from compiler.frontend.tool_choice import Tool
 from compiler.quoting import quote
 
 _FREE_KEY = "/[A-Za-z_][A-Za-z0-9_]*/"
+_NO_BARE_CALL = ANY_TEXT + r" & ~/\s*(\[\s*)?\{(?s:.*)/"
 _COMBINING_KEYWORDS = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"}
 _JSON_ONLY_KEYWORDS = ("patternProperties", "minProperties", "maxProperties", "prefixItems")
 
@@ -31,14 +32,32 @@ def arguments_schema(tool: Tool) -> Schema:
 
 
 def calls_grammar(lark: Lark, calls: ToolCalls, tools: Sequence[Tool], *, parallel: bool, may_be_bare: bool) -> str:
-    body = lark.rule(either([_call(lark, calls, tool) for tool in tools]))
-    if calls.object and calls.object.listed:
-        body = f'"[" {body} (", " {body})* "]"' if parallel else f'"[" {body} "]"'
     opening = lark.fixed(calls.open or "")
     if opening and calls.bare and may_be_bare and not (calls.object and calls.object.listed):
         opening = f"({opening})?"
-    call = lark.rule(f"{opening} {body} {lark.fixed(calls.close or '')}")
-    return f"{call} ({lark.fixed(calls.separator)} {call})*" if parallel and calls.separator is not None else call
+    return f"{opening} {_opened_calls(lark, calls, tools, opening, parallel=parallel)}"
+
+
+def text_and_calls_grammar(lark: Lark, calls: ToolCalls, tools: Sequence[Tool], *, parallel: bool) -> str:
+    """Free text, calls, or the one and then the other. The text holds nothing that would be read as a call."""
+    text = _NO_BARE_CALL if calls.bare else ANY_TEXT
+    opened = lark.rule(_opened_calls(lark, calls, tools, lark.fixed(calls.open or ""), parallel=parallel))
+    options = [opened] if calls.bare else []
+    if calls.open:
+        options.append(f"{lark.text_until(calls.open, text, may_spell_tokens=True)} {opened}")
+        text = lark.without(calls.open, text, may_spell_tokens=True)
+    return either([*options, lark.terminal(text)])
+
+
+def _opened_calls(lark: Lark, calls: ToolCalls, tools: Sequence[Tool], opening: str, *, parallel: bool) -> str:
+    """All that follows the first opening marker. Each later call starts with `opening`."""
+    body = lark.rule(either([_call(lark, calls, tool) for tool in tools]))
+    if calls.object and calls.object.listed:
+        body = f'"[" {body} (", " {body})* "]"' if parallel else f'"[" {body} "]"'
+    call = lark.rule(f"{body} {lark.fixed(calls.close or '')}")
+    if parallel and calls.separator is not None:
+        return f"{call} ({lark.fixed(calls.separator)} {opening} {call})*"
+    return call
 
 
 def _call(lark: Lark, calls: ToolCalls, tool: Tool) -> str:

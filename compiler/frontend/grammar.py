@@ -50,7 +50,7 @@ class Grammars:
         constraint = next((_Constraint(name, text) for name in _FIELDS if (text := getattr(sampling, name))), None)
         if chat and chat.tool_choice == "required":
             constraint = None  # The reply has calls, and no answer.
-        elif constraint is None:
+        if constraint is None and not (chat and chat.constrains_calls):
             return None
         backend = self._tokenizer.require_backend("structured output")
         start = find_reply_start(backend, prompt, chat) if chat else None
@@ -75,7 +75,7 @@ class Grammars:
                 schema = _Constraint(f"the parameters of tool {quote(tool.name)}", json.dumps(arguments_schema(tool)))
                 self._checked(_schema_grammar(schema), schema.field)
         control = control_tokens(self._tokenizer.require_backend("structured output"))
-        grammars.insert(0, {"lark_grammar": reply_grammar(control, chat, start)})
+        grammars.insert(0, {"lark_grammar": reply_grammar(control, chat, start, is_answer_free=constraint is None)})
         return self._checked(json.dumps({"grammars": grammars}), constraint.field if constraint else "the tools")
 
     def _checked(self, grammar: str, subject: str) -> llguidance.LLMatcher:

@@ -61,9 +61,18 @@ class Lark:
         llguidance's lexer never backtracks, so the body and the text that starts `closing` are one terminal.
         """
         head = self._control.split(closing)[0]
-        if head.strip() or not may_spell_tokens:
-            excluded = re.sub(r"[^\w\s]", lambda mark: f"\\x{{{ord(mark[0]):x}}}", head.strip() or closing.strip())
-            body = f"{body} & ~{regex(f'(?s:.*){excluded}(?s:.*)')}"
+        text = self.terminal(f"({self.without(closing, body, may_spell_tokens=may_spell_tokens)}) {literal(head)}")
+        return f"{text} {self.fixed(closing[len(head) :])}"
+
+    def without(self, marker: str, body: str, *, may_spell_tokens: bool) -> str:
+        """The body of a terminal whose text matches `body` and does not hold `marker`."""
+        head = self._control.split(marker)[0].strip()
+        if may_spell_tokens and not head:
+            return body
+        excluded = re.sub(r"[^\w\s]", lambda mark: f"\\x{{{ord(mark[0]):x}}}", head or marker.strip())
+        return f"{body} & ~{regex(f'(?s:.*){excluded}(?s:.*)')}"
+
+    def terminal(self, body: str) -> str:
         name = f"TEXT_{len(self._definitions)}"
-        self.define(name, f"({body}) {literal(head)}")
-        return f"{name} {self.fixed(closing[len(head) :])}"
+        self.define(name, body)
+        return name

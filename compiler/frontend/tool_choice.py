@@ -20,6 +20,8 @@ class Tool:
     name: str
     parameters: str
     """A JSON Schema, as text."""
+    strict: bool = False
+    """Its arguments must fit even if the model chooses to call it."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,13 @@ class Chat:
         return self.reply_format.tool_calls
 
     @property
+    def constrains_calls(self) -> bool:
+        """Whether a grammar is needed for the calls' sake."""
+        if self.tool_choice != "auto":
+            return self.tool_choice == "required"
+        return any(tool.strict for tool in self.tools) and bool(self.call_format or self.reply_format.messages)
+
+    @property
     def stops_at_first_call(self) -> bool:
         """Whether it is up to `ReplyParser.stopped` to keep the reply to one call. A grammar does if one is forced."""
         return bool(self.tools) and self.tool_choice == "auto" and not self.parallel_tool_calls
@@ -90,8 +99,11 @@ def _tool(entry: object, index: int) -> Tool:
     parameters = _function(entry).get("parameters")
     if not isinstance(parameters, Mapping | None):
         raise RequestError(f"the parameters of tool {quote(name)} must be a JSON Schema, not {quote(parameters)}")
+    strict = _function(entry).get("strict")
+    if not isinstance(strict, bool | None):
+        raise RequestError(f"`strict` of tool {quote(name)} must be True or False, not {quote(strict)}")
     try:
-        return Tool(name, json.dumps(dict(parameters or {}), allow_nan=False))
+        return Tool(name, json.dumps(dict(parameters or {}), allow_nan=False), bool(strict))
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"the parameters of tool {quote(name)} must be plain JSON data: {error}") from None
 
