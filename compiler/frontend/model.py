@@ -15,7 +15,7 @@ from compiler.engine.engine import Engine
 from compiler.engine.group import RequestGroup
 from compiler.engine.lockstep import LockstepLoop
 from compiler.engine.loop import EngineLoop
-from compiler.engine.messages import EngineRequest, Output, SamplingParams, Scores
+from compiler.engine.messages import EngineRequest, Output, Scores
 from compiler.engine.weights import edited_weights, nonfinite_cause
 from compiler.errors import NumericalError, RequestError, warn
 from compiler.frontend.chat import Messages, render_chat
@@ -47,6 +47,9 @@ class Model:
         self._tokenizer = tokenizer
         self._reply_format = reply_format
         self._grammars = Grammars(tokenizer, program.spec.vocab)
+        self._suppressed_token_ids = [
+            token for token in tokenizer.suppressed_token_ids if 0 <= token < program.spec.vocab
+        ]
         self._engine = Engine(program, dict(weights))
         self._loop = LockstepLoop(self._engine) if program._devices.spans_processes else EngineLoop(self._engine)
         self._request_ids = itertools.count()
@@ -299,7 +302,7 @@ class Model:
             id=next(self._request_ids),
             prompt=tokens,
             max_length=max_length,
-            sampling=SamplingParams(*(getattr(sampling, name) for name in SamplingParams._fields)),
+            sampling=sampling._for_engine(self._suppressed_token_ids),
             stop_token_ids=end_tokens.union(sampling.stop_token_ids or ()),
             output_interval=1 if streamed or sampling.stop else _PROGRESS_TOKENS,
             needs_confirmation=bool(sampling.stop),

@@ -1,13 +1,13 @@
 """What a caller asks of a reply."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from compiler.engine.messages import MAX_LISTED_TOKENS, MAX_TOP_LOGPROBS
+from compiler.engine.messages import MAX_LISTED_TOKENS, MAX_TOP_LOGPROBS, SamplingParams
 from compiler.errors import RequestError
 from compiler.quoting import quote
 from compiler.token_ids import as_python_scalar
@@ -108,6 +108,17 @@ class Sampling:
         for name in ("stop_token_ids", "logit_bias"):
             if (largest := max(getattr(self, name) or (), default=0)) >= vocab:
                 raise RequestError(f"{name} has the token id {quote(largest)}, but ids run from 0 to {vocab - 1}")
+
+    def _for_engine(self, suppressed: Iterable[int]) -> SamplingParams:
+        """A token's own `logit_bias` lifts its suppression."""
+        params = SamplingParams(*(getattr(self, name) for name in SamplingParams._fields))
+        biases = dict.fromkeys(suppressed, -_LARGEST_ADDEND) | dict(self.logit_bias or {})
+        if len(biases) > MAX_LISTED_TOKENS:
+            raise RequestError(
+                f"logit_bias and the checkpoint's suppress_tokens must be of at most {MAX_LISTED_TOKENS:,} tokens "
+                f"together, not {len(biases):,}"
+            )
+        return params._replace(logit_bias=biases or None)
 
 
 def _schema_text(schema: object) -> str:

@@ -9,8 +9,8 @@ import tokenizers
 
 from compiler.errors import CheckpointError, RequestError, warn
 from compiler.frontend.added_tokens import add_declared_tokens, read_declared_tokens
-from compiler.frontend.generation_config import configured_eos_token_ids, sampling_defaults
-from compiler.frontend.tokenizer_class import apply_tokenizer_class
+from compiler.frontend.generation_config import configured_eos_token_ids, sampling_defaults, suppressed_token_ids
+from compiler.frontend.tokenizer_class import apply_mistral_pattern, apply_tokenizer_class
 from compiler.weights.files import Files, one_line
 
 _TEMPLATE_FOLDER = "additional_chat_templates"
@@ -27,6 +27,7 @@ class Tokenizer:
     """By the names that templates use, such as `bos_token`."""
     sampling_defaults: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments for `Sampling`, from generation_config.json."""
+    suppressed_token_ids: frozenset[int] = frozenset()
 
     @property
     def chat_template(self) -> str | None:
@@ -70,6 +71,7 @@ def load_tokenizer(checkpoint: Files | None, tokenizer_files: Files | None = Non
     generation_config = model_files.read_json("generation_config.json")
     eos_token_ids = set(configured_eos_token_ids(model_files, generation_config))
     if backend:
+        apply_mistral_pattern(backend, files, settings)
         add_declared_tokens(backend, files, declared)
         backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
         eos_token_ids |= {token for token in map(backend.token_to_id, declared.eos_tokens) if token is not None}
@@ -81,6 +83,7 @@ def load_tokenizer(checkpoint: Files | None, tokenizer_files: Files | None = Non
         chat_templates=_chat_templates(files, settings),
         special_tokens={name: token.content for name, token in declared.named.items()},
         sampling_defaults=sampling_defaults(model_files, generation_config),
+        suppressed_token_ids=suppressed_token_ids(model_files, generation_config),
     )
 
 

@@ -3,18 +3,29 @@
 Most classes load the file as it is. Those here keep its vocabulary, but normalise and split text in their own way.
 """
 
+import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
+from compiler.errors import warn
 from compiler.weights.files import Files
 
 _QWEN_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|\p{{N}}"
     r"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_TEKKEN_PATTERN = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|"
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_MISTRAL_TYPES = (None, "ministral", "ministral3", "mistral", "mistral3")
+"""None is for a tokenizer that comes without a config."""
 
 
 class _TokenizerClass(NamedTuple):
@@ -36,6 +47,22 @@ def apply_tokenizer_class(backend: tokenizers.Tokenizer, files: Files, settings:
         return {}
     chosen.configure(backend, settings)
     return {name: text for name, text in chosen.special_tokens.items() if backend.token_to_id(text) is not None}
+
+
+def apply_mistral_pattern(backend: tokenizers.Tokenizer, files: Files, settings: dict[str, Any]) -> None:
+    """Some of Mistral's Tekken tokenizers were published with another model's pattern for words."""
+    steps = backend.pre_tokenizer
+    if files.config().get("model_type") not in _MISTRAL_TYPES or not isinstance(steps, pre_tokenizers.Sequence):
+        return
+    match json.loads(steps.__getstate__()).get("pretokenizers"):
+        case [{"type": "Split", "pattern": {"Regex": pattern}}, *_] if pattern != _TEKKEN_PATTERN:
+            if settings.get("fix_mistral_regex"):
+                steps[0] = pre_tokenizers.Split(tokenizers.Regex(_TEKKEN_PATTERN), "isolated")
+            elif "fix_mistral_regex" not in settings and backend.token_to_id("[INST]") is not None:
+                warn(
+                    f"{files.name}: tokenizer.json splits words by another pattern than Mistral's own; to mend that, "
+                    'pass as `tokenizer` a copy whose tokenizer_config.json has "fix_mistral_regex": true'
+                )
 
 
 def _class_name(files: Files, settings: dict[str, Any]) -> str:
