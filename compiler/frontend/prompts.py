@@ -15,6 +15,10 @@ from compiler.token_ids import as_python_scalar, as_token_ids, is_integer
 type Prompt = str | Sequence[int]
 
 
+class PromptTooLong(RequestError):
+    """Clients of the server shorten a conversation when they get this."""
+
+
 def listed_prompts(prompts: Any) -> list[Any]:
     """A lone prompt counts as a list of one."""
     if not hasattr(prompts, "__iter__") or getattr(prompts, "ndim", None) == 0:
@@ -41,9 +45,9 @@ def prompt_tokens(prompt: Prompt, tokenizer: Tokenizer, program: Program, place:
     if not tokens:
         raise RequestError(f"{place} is empty; give at least one token")
     if len(tokens) > plan.context:
-        raise RequestError(f"{place} has {len(tokens)} tokens, but the context is {plan.context}; shorten it")
+        raise PromptTooLong(f"{place} has {len(tokens)} tokens, but the context is {plan.context}; shorten it")
     if len(tokens) > plan.longest:
-        raise RequestError(
+        raise PromptTooLong(
             f"{place} has {len(tokens)} tokens, but the KV pool holds {plan.longest} "
             f"({plan.pages[0]} pages of {plan.page_size}); shorten it, or compile with more kv_pages"
         )

@@ -7,6 +7,7 @@ from http import HTTPStatus
 from typing import Any
 
 from compiler.errors import Error, NumericalError, RequestError
+from compiler.frontend.prompts import PromptTooLong
 from compiler.quoting import visible
 
 
@@ -35,6 +36,8 @@ def reported(error: Exception) -> ApiError:
     """What the client is told. A failure that is not the request's fault also goes to standard error."""
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, PromptTooLong):
+        return ApiError(str(error), code="context_length_exceeded")
     if isinstance(error, RequestError) and not isinstance(error, NumericalError):
         return ApiError(str(error))
     if isinstance(error, Error):

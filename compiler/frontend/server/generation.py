@@ -91,7 +91,7 @@ class Generation:
             except RequestError as error:
                 if len(job.prompts) == 1:
                     raise
-                raise RequestError(f"prompt {index // job.n}: {error}") from None
+                raise type(error)(f"prompt {index // job.n}: {error}") from None
             self._choices.append(choice_type(job, index, request, self._vocabulary))
             if self._cancelled:  # A thread cannot be interrupted, so `_cancel` may have come too early for this one.
                 request.cancel()

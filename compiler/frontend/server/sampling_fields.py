@@ -24,6 +24,8 @@ def read_sampling(fields: Fields, defaults: Sampling, max_tokens: int, **settled
     given = {name: value for name, value in taken.items() if value is not None}
     if given.get("top_k") == -1:  # How clients of vLLM and SGLang ask for no limit.
         given["top_k"] = 0
+    if given.get("top_p") == 0:  # OpenAI takes it, and keeps the likeliest token alone.
+        given |= {"top_p": 1.0, "temperature": 0.0}
     if isinstance(given.get("logit_bias"), dict):
         given["logit_bias"] = _by_token_id(given["logit_bias"])
     schema = _schema_of(fields.take("response_format", {"type": "text"}))
