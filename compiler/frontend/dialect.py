@@ -17,6 +17,8 @@ from compiler.frontend.conversation import REASONING_FIELDS, Message, function_o
 from compiler.frontend.template import ChatTemplate, TemplateRefusal
 from compiler.quoting import quote
 
+ROLES = ("system", "developer", "user", "assistant", "tool")
+
 _FIRST = "FirstProbe"
 _SECOND = "SecondProbe"
 _UNREAD = "UnreadProbe"
@@ -32,6 +34,8 @@ def adapt(conversation: list[Message], template: ChatTemplate) -> None:
     for index, message in enumerate(conversation):
         if message["role"] == "developer" and not _knows_developer(template):
             message["role"] = "system"
+        if drops_role(template, message["role"]):
+            warn(f"the chat template leaves out messages with the role {quote(message['role'])}")
         _adapt_content(message, template)
         if "tool_calls" not in message:
             continue
@@ -58,6 +62,15 @@ def repairs(conversation: list[Message], template: ChatTemplate) -> Iterator[boo
         for message in with_both:
             _move_content_to_reasoning(message)
         yield True
+
+
+@functools.lru_cache(maxsize=256)
+def drops_role(template: ChatTemplate, role: str) -> bool:
+    """Whether it leaves out a message with a made-up or misspelt role, as many templates do without an error."""
+    if role in ROLES:
+        return False
+    text = _probe_content(template, role, _FIRST)
+    return bool(text) and _FIRST not in text and not _needs_parts(template, role)
 
 
 def _adapt_content(message: Message, template: ChatTemplate) -> None:

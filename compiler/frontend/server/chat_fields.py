@@ -3,10 +3,12 @@
 import json
 from typing import Any
 
-from compiler.frontend.chat import unread_arguments
+from compiler.frontend.chat import choose_template, unread_arguments
+from compiler.frontend.dialect import ROLES, drops_role
 from compiler.frontend.server.body import Fields
 from compiler.frontend.server.errors import ApiError
 from compiler.frontend.server.limits import MAX_SCHEMA_CHARACTERS, check_limit
+from compiler.frontend.template import ChatTemplate
 from compiler.frontend.tokenizer import Tokenizer
 from compiler.quoting import quote, shortened
 
@@ -21,6 +23,27 @@ def read_messages(fields: Fields) -> list[dict[str, Any]]:
     if not messages:
         raise ApiError('messages must be a list such as [{"role": "user", "content": "Hi"}]', param="messages")
     return messages
+
+
+def check_messages(messages: list[dict[str, Any]], tokenizer: Tokenizer, arguments: dict[str, Any]) -> None:
+    template = choose_template(tokenizer, arguments)
+    for index, message in enumerate(messages):
+        if fault := _message_fault(message, template):
+            raise ApiError(f"message {index} {fault}", param="messages")
+
+
+def _message_fault(message: dict[str, Any], template: ChatTemplate) -> str | None:
+    """What a template would drop or garble with no error. A client sees no warning."""
+    role = message.get("role")
+    content = message.get("content")
+    if isinstance(role, str) and drops_role(template, role):
+        return f"has the role {quote(role)}, which the chat template leaves out; use one of {', '.join(ROLES)}"
+    if role != "tool" and not isinstance(content, str | list | None):
+        return f"must have text or a list of parts as its content, not {quote(content)}"
+    for name in ("audio", "function_call"):
+        if message.get(name) is not None:
+            return f"has `{name}`, which is not supported; a message has text and `tool_calls`"
+    return None
 
 
 def read_template_arguments(fields: Fields, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -79,6 +102,9 @@ def _tool_arguments(fields: Fields) -> dict[str, Any]:
         if choice not in (None, "none", "auto"):
             raise ApiError(f"tool_choice={quote(choice)} needs tools", param="tool_choice")
         return {}
+    for index, tool in enumerate(tools):
+        if (kind := tool.get("type", "function")) != "function":
+            raise ApiError(f"tool {index} has the type {quote(kind)}, but only functions are supported", param="tools")
     check_limit(len(json.dumps(tools, ensure_ascii=False)), MAX_SCHEMA_CHARACTERS, "characters", "tools")
     arguments = {"tools": tools, "tool_choice": choice, "parallel_tool_calls": parallel}
     return {name: value for name, value in arguments.items() if value is not None}

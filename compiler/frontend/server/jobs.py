@@ -8,7 +8,12 @@ from typing import Any
 from compiler.frontend.model import Model
 from compiler.frontend.sampling import Sampling
 from compiler.frontend.server.body import Fields
-from compiler.frontend.server.chat_fields import may_choose_a_call, read_messages, read_template_arguments
+from compiler.frontend.server.chat_fields import (
+    check_messages,
+    may_choose_a_call,
+    read_messages,
+    read_template_arguments,
+)
 from compiler.frontend.server.errors import ApiError
 from compiler.frontend.server.limits import (
     ALWAYS_ALLOWED_CHARACTERS,
@@ -77,6 +82,7 @@ def read_chat_job(fields: Fields, model: Model) -> Job:
     messages = read_messages(fields)
     _check_length(json.dumps(messages, ensure_ascii=False), model, "messages")
     arguments = read_template_arguments(fields, model._tokenizer)
+    check_messages(messages, model._tokenizer, arguments)
     if may_choose_a_call(arguments) and not (model._reply_format.tool_calls or model._reply_format.messages):
         raise ApiError(
             "this model's format of tool calls is not known, so they would stay in the text; "

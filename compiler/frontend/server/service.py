@@ -7,7 +7,7 @@ from http import HTTPStatus
 from compiler.frontend.chat import render_chat
 from compiler.frontend.model import Model
 from compiler.frontend.server.body import Fields
-from compiler.frontend.server.chat_fields import read_messages, read_template_arguments
+from compiler.frontend.server.chat_fields import check_messages, read_messages, read_template_arguments
 from compiler.frontend.server.choices import Json
 from compiler.frontend.server.errors import ApiError
 from compiler.frontend.server.generation import Generation
@@ -54,6 +54,7 @@ class Service:
         if "messages" in fields:
             messages = read_messages(fields)
             arguments = read_template_arguments(fields, tokenizer)
+            check_messages(messages, tokenizer, arguments)
             fields.allow_only("add_special_tokens", False)
             fields.finish()
             tokens = render_chat(tokenizer, messages, arguments)
