@@ -38,6 +38,8 @@ class Forward:
     def __call__(self, parameters: Parameters, tokens: Any, intercept: Intercept | None) -> jax.Array:
         self._check_parameters(parameters)
         tokens = self._checked_tokens(tokens)
+        if not (intercept is None or callable(intercept)):
+            raise RequestError(f"intercept must be a function of a path and a value, not {quote(intercept)}")
         run = functools.partial(self._run, intercept=intercept)
         meshes = (jax.typeof(array).sharding.mesh for array in (tokens, *parameters.values()))
         mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
@@ -108,6 +110,8 @@ class Forward:
                 faults.append(f"{quote(path)} is no parameter of the spec")
             elif not isinstance(array, jax.Array | np.ndarray | np.generic):
                 faults.append(f"{path} must be a JAX or NumPy array, not {quote(type(array))}")
+            elif not jnp.issubdtype(array.dtype, jnp.floating):
+                faults.append(f"{path} must hold floats, not {array.dtype}")
             elif array.shape != self._shapes[path]:
                 faults.append(f"{path} is {list(array.shape)}, but the spec needs {list(self._shapes[path])}")
         if faults:
