@@ -22,6 +22,8 @@ def is_invisible(character: str) -> bool:
 
 def invisible_offsets(text: str, *, keep: str = "") -> Iterator[int]:
     """Where `text` has invisible characters, apart from those in `keep` and those that shape the one before."""
+    if _is_plain(text):
+        return
     can_be_shaped = False
     for offset, character in enumerate(text):
         if not is_invisible(character):
@@ -42,6 +44,8 @@ def visible(text: str, *, keep: str = "") -> str:
 
 def as_seen(text: str) -> str:
     """What a reader takes `text` for: it has no invisible characters, and no spaces around it."""
+    if _is_plain(text):
+        return text.strip()
     return "".join(character for character in text if not is_invisible(character)).strip()
 
 
@@ -52,6 +56,11 @@ def quote(value: object) -> str:
 
 def shortened(text: str, most: int = _LONGEST_QUOTE) -> str:
     return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
+def _is_plain(text: str) -> bool:
+    """Nearly all text is, and this is far quicker than asking of each character."""
+    return text.isascii() and text.isprintable()
 
 
 def _spelled_out(character: str) -> str:

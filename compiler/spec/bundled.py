@@ -1,5 +1,6 @@
 """Finds the YAML files that ship with specjit, and the files that one file names."""
 
+import functools
 import os
 from pathlib import Path
 from typing import Literal
@@ -21,7 +22,12 @@ DEVICES = _ROOT / "devices.yaml"
 
 
 def bundled(shelf: Shelf) -> dict[str, Path]:
-    return {path.stem: path for path in sorted((_ROOT / shelf).glob("*.yaml"))}
+    return dict(_listing(_ROOT / shelf))
+
+
+@functools.cache
+def _listing(folder: Path) -> dict[str, Path]:
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
 def bundled_specs() -> list[str]:

@@ -1,5 +1,6 @@
 """Reads YAML into nodes that remember where they were written."""
 
+import functools
 import json
 import os
 import re
@@ -112,10 +113,22 @@ def read_text(path: Path) -> str:
 
 def read_document(path: Path, faults: Faults) -> Node:
     """The mapping that a YAML file holds."""
-    root = _Composer(path, read_text(path), faults).document()
+    text = read_text(path)
+    root = _flawless_document(path, text) or _Composer(path, text, faults).document()
     if not isinstance(root.value, dict):
         raise faults.fatal(root.place, f"expected a mapping of `key: value` pairs, not {show(root.value)}")
     return root
+
+
+@functools.lru_cache(maxsize=256)
+def _flawless_document(path: Path, text: str) -> Node | None:
+    """Every model reads the same bundled files. None if there is a fault or a caution, which each reader must hear."""
+    faults = Faults()
+    try:
+        root = _Composer(path, text, faults).document()
+    except SpecError:
+        return None
+    return None if faults or faults.has_cautions else root
 
 
 def document_of(mapping: Mapping[str, Any], faults: Faults) -> Node:

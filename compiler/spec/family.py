@@ -127,13 +127,12 @@ def _caution_mixed_types(lineage: list[dict[str, Node]], used: set[str], faults:
         for name, node in table.items() if isinstance(table, dict) else ():
             if name in used:
                 versions.setdefault(name, []).append((generation, node))
-    bundled_files = {path.resolve() for path in bundled("families").values()}
     for name, history in versions.items():
         generation, node = history[-1]
         if len(history) == 1 or node.plain() == history[-2][1].plain():
             continue
         older = [other for other in versions if versions[other][-1][0] < generation]
-        if node.place.file.resolve() in bundled_files:  # Its bundled ancestors' changes are known to agree with it.
+        if _is_bundled(node.place.file):  # Its bundled ancestors' changes are known to agree with it.
             older = [other for other in older if len(versions[other]) == 1]
         if older:
             others = ", ".join(f"`{other}`" for other in older)
@@ -142,6 +141,12 @@ def _caution_mixed_types(lineage: list[dict[str, Node]], used: set[str], faults:
                 f"the layer type `{name}` is overridden here, but other layers inherit {others} unchanged; "
                 f"write {others} under your family's `layer_types` too, with the same change if it applies",
             )
+
+
+def _is_bundled(file: Path) -> bool:
+    file = file.resolve()
+    namesake = bundled("families").get(file.stem)
+    return namesake is not None and namesake.resolve() == file
 
 
 def _introduced(table: dict[str, Node], inherited: Node | None) -> dict[str, Node]:

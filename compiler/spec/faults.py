@@ -60,6 +60,10 @@ class Faults:
     def __len__(self) -> int:
         return len(self._found)
 
+    @property
+    def has_cautions(self) -> bool:
+        return bool(self._cautions)
+
     def add(self, place: Place, message: str) -> None:
         self._found.add((place, message))
         if len(self._found) >= _MOST_FAULTS:

@@ -1,5 +1,6 @@
 """The learned parameters that a spec implies. Every matrix is `[out, in]`, or `[expert, out, in]`."""
 
+import functools
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
@@ -12,6 +13,11 @@ from compiler.spec.tree import Spec
 
 def parameters(spec: Spec) -> dict[str, Parameter]:
     """By full path, such as `layers.7.attention.q.weight`, in the order of execution."""
+    return dict(_parameters(spec))
+
+
+@functools.lru_cache(maxsize=4)  # Binding a checkpoint asks several times, and each would build the graph.
+def _parameters(spec: Spec) -> dict[str, Parameter]:
     weights = build_graph(spec).weights().values()
     return {source.path: source for weight in weights for source in weight.sources if source.path}
 
