@@ -33,9 +33,12 @@ def attend(
         targets = jnp.where(offsets < tiles[:, COUNT, None], tiles[:, FIRST, None] + offsets, tokens)
         return out.at[targets].set(attend_tiles(tiles, size), mode="drop")
 
+    out = jnp.zeros((*queries.shape[:2], value_dim), jnp.float32)
+    if len(rows) == 1 and tokens <= QUERIES_PER_TILE:  # The row is a tile already, and one loop is half the program.
+        return write(out, rows, 1 if decode else tokens).astype(queries.dtype)
+
     # Rows of one query run side by side; in a tile of their own they would be mostly padding.
     single = rows[:, COUNT, None] == 1
-    out = jnp.zeros((*queries.shape[:2], value_dim), jnp.float32)
     out = write(out, jnp.where(single, rows, 0), 1)
     if not decode:
         size = min(tokens, QUERIES_PER_TILE)
@@ -68,7 +71,7 @@ def _attend_tiles(
     oldest = jnp.maximum(length - count + 1 - scores.window, 0) if scores.window else jnp.zeros_like(length)
     if scores.chunk:
         oldest = jnp.maximum(oldest, chunk_start(length - count, scores.chunk))
-    first_page = oldest // page
+    first_page = lax.div(oldest, jnp.int32(page))  # Unlike `//`, it needs no further ops for negative numbers.
 
     def gather(cache: jax.Array, pages: jax.Array) -> jax.Array:
         stored = cache.at[pages].get(mode="clip")
@@ -101,7 +104,7 @@ def _attend_tiles(
     running_max = per_query * (LOWEST_LOGIT if sinks is None else sinks.reshape(kv_heads, -1, 1, 1))
     accumulator = jnp.zeros((*q.shape[:-1], value_dim), jnp.float32)
     running_sum = per_query * (0.0 if sinks is None else 1.0)
-    steps = jnp.max(-((first_page * page - length) // span))
+    steps = lax.div(jnp.max(length - first_page * page) + span - 1, jnp.int32(span))
     accumulator, _, running_sum = lax.fori_loop(0, steps, step, (accumulator, running_max, running_sum))
     result = accumulator / running_sum
     return result.transpose(0, 3, 1, 2, 4).reshape(len(tiles), size, -1, value_dim)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from pallas_kernels.hopper import Backend
 from pallas_kernels.kv_write import write_slots
@@ -22,7 +23,8 @@ class HeadNorms(NamedTuple):
 
 def rotate(heads: jax.Array, angles: Angles, *, adjacent: bool = False) -> jax.Array:
     """RoPE on the leading dimensions of `[tokens, heads, dim]`, paired as two halves (NeoX) or neighbours (GPT-J)."""
-    cos, sin = (table[:, None] for table in angles)
+    # Without the barrier, XLA compiles and computes cos and sin again in each fusion, for each head.
+    cos, sin = (table[:, None] for table in lax.optimization_barrier(angles))
     rotary, rest = jnp.split(heads.astype(jnp.float32), [2 * cos.shape[-1]], axis=-1)
     if adjacent:
         first = rotary[..., ::2]
