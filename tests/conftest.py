@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -11,11 +12,44 @@ if not shutil.which("nvidia-smi"):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # The CUDA plugin is installed only to compile with.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")  # For meshes.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test processes, and torch, share the GPU.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin on the other worker's core.
 
+ON_CPU = os.environ.get("JAX_PLATFORMS") == "cpu"
 MOST_MAPPINGS = 25_000
 
 
+def pytest_configure(config):
+    """Models have many programs in common, so xdist's workers and the tests' subprocesses all inherit one cache."""
+    if not ON_CPU:
+        return
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="specjit-programs-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
+
+
+def pytest_collection_finish():
+    """Spares every later collection of garbage from walking through all that was imported."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+def set_jax_option(name, value):
+    """For this process and for those that it starts."""
+    os.environ[name.upper()] = str(value)
+    if jax := sys.modules.get("jax"):
+        jax.config.update(name, value)
+
+
+@pytest.hookimpl(tryfirst=True)  # Fixtures compile too.
 def pytest_runtest_setup(item):
+    if ON_CPU:
+        # A tiny model spends nearly all its time being compiled. Real ones need the optimisations to run fast.
+        optimised = any(map(item.get_closest_marker, ("hub", "optimised")))
+        set_jax_option("jax_disable_most_optimizations", not optimised)
+        set_jax_option("jax_optimization_level", "UNKNOWN" if optimised else "O0")
+        set_jax_option("jax_compilation_cache_include_metadata_in_key", optimised)  # They read a program's names.
     if item.get_closest_marker("gpu"):
         import jax
 
@@ -23,19 +57,6 @@ def pytest_runtest_setup(item):
 
         if not is_hopper(jax.devices()[0]):
             pytest.skip("needs a Hopper GPU")
-
-
-@pytest.fixture(autouse=True)
-def quick_compiles(request, tmp_path_factory):
-    """A tiny model spends nearly all its time being optimised. Real ones and the interpreter need it to run fast."""
-    jax = sys.modules.get("jax")
-    if jax and os.environ.get("JAX_PLATFORMS") == "cpu":
-        optimised = any(map(request.node.get_closest_marker, ("hub", "optimised"))) or "backend" in request.fixturenames
-        jax.config.update("jax_disable_most_optimizations", not optimised)
-        # Models have many programs in common, such as their samplers. Profiles read a program's names too.
-        jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.getbasetemp() / "programs"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        jax.config.update("jax_compilation_cache_include_metadata_in_key", optimised)
 
 
 @pytest.fixture(autouse=True)

@@ -18,5 +18,7 @@ def kernel_calls(text):
 def cache_copies(text, program):
     """The instructions that copy, convert or transpose an array as large as one of the KV arrays."""
     sizes = {bytes_per_device(array) // array.dtype.itemsize for array in jax.tree.leaves(program.abstract_kv.states)}
-    found = re.finditer(r"%\S+ = \(?\w+\[([\d,]+)\].* (?:copy|copy-start|convert|bitcast-convert|transpose)\(", text)
+    moves = r" (?:copy|copy-start|convert|bitcast-convert|transpose)\("
+    lines = (line for line in text.split("\n") if re.search(moves, line))  # A kernel's line holds all its code.
+    found = re.finditer(r"%\S+ = \(?\w+\[([\d,]+)\].*" + moves, "\n".join(lines))
     return [match[0] for match in found if math.prod(map(int, match[1].split(","))) in sizes]

@@ -7,6 +7,7 @@ from pallas_kernels.experts import Router, routed_experts
 from pallas_kernels.hopper import Backend
 from pallas_kernels.matmul import Activation, Matrices, Tiles, grouped_matmul, mxfp4
 from pallas_kernels.matmul.problem import interleave
+from pallas_kernels.partial_sums import PartialSums
 from tests.kernels.backends import slow_in_the_interpreter
 from tests.kernels.routing import route_for
 from tests.tiers import slow
@@ -36,8 +37,13 @@ def random_matrices(random, experts, outputs, inputs, storage, *, gated=False):
             weight = random.normal(0, 0.4, (experts, outputs, inputs)).astype(jnp.dtype(storage))
             parts.append((bias, weight))
             dense.append((weight.astype(float), bias))
-    bias, *stored = jax.tree.map(jax.vmap(interleave), *parts) if gated else parts[0]
-    return Matrices(jax.vmap(mxfp4.pack)(*stored) if storage == "mxfp4" else stored[0], bias), dense
+    return stacked(parts), dense
+
+
+@jax.jit  # Op by op, this would be dozens of compilations.
+def stacked(parts):
+    bias, *stored = jax.tree.map(jax.vmap(interleave), *parts) if len(parts) == 2 else parts[0]
+    return Matrices(jax.vmap(mxfp4.pack)(*stored) if len(stored) == 2 else stored[0], bias)
 
 
 def check_experts(
@@ -87,7 +93,7 @@ def check_experts(
         partials = routed_experts(
             inputs, routes, up, down, activation=activation, scale_input=scale_input, backend=backend
         )
-        return partials.total()
+        return jax.jit(PartialSums.total)(partials)
 
     result = run(backend)
     for reference in (expected, np.asarray(run(Backend.XLA))):
@@ -148,12 +154,15 @@ def test_every_code_decodes_exactly_under_every_accepted_scale(backend):
     tiles = Tiles(np.zeros(1, np.int32), np.full(1, 64, np.int32), np.ones(1, np.int32))
     identity = jnp.eye(64, dtype=jnp.bfloat16)[None]
     rows = np.arange(64, dtype=np.int32)[None]
-    result = grouped_matmul(identity, Matrices(mxfp4.pack(codes, scales)[None]), tiles, rows, rows=64, backend=backend)
+    result = grouped_matmul(
+        identity, Matrices(jax.jit(mxfp4.pack)(codes, scales)[None]), tiles, rows, rows=64, backend=backend
+    )
     np.testing.assert_array_equal(np.asarray(result[0], float).T, decode(codes, scales))
 
 
 def test_the_low_nibble_comes_first():
-    matrix = mxfp4.unpack(mxfp4.pack(np.full((64, 32), 0x21, np.uint8), np.full((64, 2), 127, np.uint8)))
+    codes, scales = np.full((64, 32), 0x21, np.uint8), np.full((64, 2), 127, np.uint8)
+    matrix = jax.jit(mxfp4.unpack)(jax.jit(mxfp4.pack)(codes, scales))
     assert matrix[0, :2].tolist() == [0.5, 1.0]
 
 

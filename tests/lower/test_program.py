@@ -115,7 +115,6 @@ def test_the_xla_step_aliases_every_kv_array_and_copies_none(tiny_gpt_oss, kv_dt
 
 
 @pytest.mark.slow
-@pytest.mark.optimised
 def test_the_kernels_in_the_interpreter_run_a_whole_model(tmp_path, monkeypatch):
     monkeypatch.setattr("pallas_kernels.attention.tiling._MOST_SPLITS", 2)  # The interpreter runs them one by one.
     spec, files = resolve(None, tiny.gpt_oss(layers=2, width=64, experts=4, top_k=2).write(tmp_path))

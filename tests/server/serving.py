@@ -15,7 +15,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parents[2]
 TEMPLATE = Path(__file__).with_name("tools.jinja")
-QUICK_COMPILES = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 JSON = {"Content-Type": "application/json"}
 WEATHER = {
     "type": "function",

@@ -12,7 +12,7 @@ from openai.types.chat import ChatCompletion
 
 from compiler import Error, RequestError, Sampling
 from compiler.frontend.server.batch import run_batch
-from tests.server.serving import QUICK_COMPILES, specjit, user, wait_until
+from tests.server.serving import specjit, user, wait_until
 
 
 def request(custom_id, prompt="Hi", **fields):
@@ -169,7 +169,7 @@ def test_the_command_needs_no_serve_extra_and_resumes_after_ctrl_c(run, checkpoi
     for package in "starlette", "uvicorn", "prometheus_client":
         (tmp_path / f"{package}.py").write_text("raise ImportError")
     options = "--context", 128, "--max-sequences", 1, "--step-tokens", 16, "--served-model-name", "tiny"
-    env = QUICK_COMPILES | {"PYTHONPATH": str(tmp_path)}
+    env = {"PYTHONPATH": str(tmp_path)}
     with specjit("batch", checkpoint, source, target, *options, env=env) as process:
         wait_until(lambda: process.poll() is not None or (target.exists() and target.stat().st_size))
         process.send_signal(signal.SIGINT)

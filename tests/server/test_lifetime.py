@@ -7,7 +7,7 @@ import threading
 import openai
 import pytest
 
-from tests.server.serving import JSON, QUICK_COMPILES, server_process, wait_until
+from tests.server.serving import JSON, server_process, wait_until
 
 TEXT = "/v1/completions"
 LONG = {"prompt": "Hi", "max_tokens": 600, "ignore_eos": True}
@@ -88,7 +88,7 @@ def test_a_failed_step_is_reported_and_the_server_goes_on(server, client, model,
 @pytest.mark.slow
 def test_sigterm_drains(checkpoint):
     options = "--context", 640, "--max-sequences", 1, "--step-tokens", 16, "--served-model-name", "tiny"
-    with server_process(checkpoint, *options, env=QUICK_COMPILES | {"SPECJIT_API_KEY": "sesame"}) as server:
+    with server_process(checkpoint, *options, env={"SPECJIT_API_KEY": "sesame"}) as server:
         assert server.ask("/v1/models")[0] == 401
         settings = {"n": 8, "max_tokens": 600, "stream_options": {"include_usage": True}}
         chunks = server.client("sesame").completions.create(
