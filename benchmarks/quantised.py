@@ -137,7 +137,7 @@ def _checked_time(name: str, program: Any, expected: np.ndarray) -> float:
         nonlocal outputs
         outputs = program()
 
-    return best_of(launch, lambda: jax.block_until_ready(outputs), launches=8 if len(expected) < 1024 else 2) / CALLS
+    return best_of(launch, lambda: jax.block_until_ready(outputs), launches=32 if len(expected) < 1024 else 2) / CALLS
 
 
 def report(times: dict[str, Times]) -> None:
