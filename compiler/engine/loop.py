@@ -7,6 +7,7 @@ halfway.
 import asyncio
 import atexit
 import contextlib
+import functools
 import threading
 import weakref
 from collections import deque
@@ -17,6 +18,7 @@ from compiler.engine.engine import Engine
 from compiler.engine.group import Dispatcher, RequestGroup
 from compiler.engine.messages import Output
 from compiler.engine.stop_checker import StopChecker
+from compiler.engine.wake_ups import wake_ups_of
 from compiler.errors import RequestError
 from compiler.lifecycle import begin_exit, is_forked, refuse_fork, using_jax
 from compiler.lower.program import Weights
@@ -64,11 +66,7 @@ class EngineLoop:
         refuse_fork()
         event_loop = asyncio.get_running_loop()
         woken = asyncio.Event()
-
-        def wake() -> None:
-            with contextlib.suppress(RuntimeError):  # The event loop has closed.
-                event_loop.call_soon_threadsafe(woken.set)
-
+        wake = functools.partial(wake_ups_of(event_loop).set_soon, event_loop, woken)
         with group.listening(wake, streamed=seen is not None):
             while not group.has_news(seen):
                 await woken.wait()

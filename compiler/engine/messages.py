@@ -46,7 +46,7 @@ class EngineRequest(NamedTuple):
     scoring: bool = False
     """It wants the logits of its prompt, and no reply."""
     output_interval: int = 1
-    """An output waits until it has this many tokens, or is the last."""
+    """An output waits until it has this many tokens, or is the last. In a step of many rows it may wait for more."""
     needs_confirmation: bool = False
     """The reply may end where the engine cannot tell, as at a stop string; see `Engine.confirm`. Its interval is 1."""
     matcher: "LLMatcher | None" = None

@@ -17,6 +17,8 @@ from compiler.state.rows import LAST_SAMPLED
 type TopLogprobs = Callable[[int, int], dict[int, float]]
 """Takes a row of a step's results, and gives that many of its likeliest tokens."""
 
+OUTPUTS_PER_STEP = 16
+
 
 class Scheduler:
     """It schedules a step before the last one is committed, so a sequence's newest token may be on the device alone."""
@@ -42,6 +44,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}  # Oldest first.
         self._scoring: Sequence | None = None
+        self._commits = 0
 
     def add(self, request: EngineRequest) -> None:
         sequence = Sequence.of(request, self.cache.page_size)
@@ -92,6 +95,8 @@ class Scheduler:
     ) -> list[Output]:
         """Take in what a step sampled. `tokens` and `logprobs` are `[forward passes, rows]`, and may be padded."""
         outputs = []
+        self._commits += 1
+        turns = math.ceil(len(step.rows) / OUTPUTS_PER_STEP)
         for row, sequence in enumerate(step.sequences):
             samples = len(step.samples[row])
             if not samples or sequence.finished or sequence.end_reason:
@@ -103,7 +108,7 @@ class Scheduler:
                 appended = self._append(sequence, tokens[index][row], logprobs[index][row])
                 if appended and top and sequence.request.sampling.top_logprobs:
                     sequence.top_logprobs.append(top(row, sequence.request.sampling.top_logprobs))
-            if sequence.end_reason or len(sequence.logprobs) >= sequence.request.output_interval:
+            if sequence.has_output(turns, own_turn=(row + self._commits) % turns == 0):
                 outputs.append(sequence.take_output())
         return outputs
 

@@ -82,6 +82,16 @@ class Sequence:
             self.end_reason = "length"
         return True
 
+    def has_output(self, turns: int, *, own_turn: bool) -> bool:
+        """Each output costs the host more than its tokens do, so many sequences give theirs in that many turns."""
+        held = len(self.logprobs)
+        if self.end_reason:
+            return True
+        if held < self.request.output_interval:
+            return False
+        is_first = held == len(self.tokens) - self.prompt_length
+        return own_turn or held >= turns or is_first or self.request.needs_confirmation
+
     def take_output(self) -> Output:
         tokens = self.tokens[len(self.tokens) - len(self.logprobs) :]
         if self.request.needs_confirmation:

@@ -1,5 +1,6 @@
 """Runs the application under uvicorn, from warm-up until a signal has drained it."""
 
+import gc
 import resource
 import signal
 import socket
@@ -30,6 +31,7 @@ class _Server(uvicorn.Server):
 def serve(service: Service, listener: socket.socket, access: Access, max_queue: int) -> None:
     print("Warming up", file=sys.stderr, flush=True)
     service.model.warm_up()
+    gc.freeze()  # Tracing leaves millions of objects, and each full collection of them would stall every stream.
     service.model._lead_or_follow()
     admission = Admission(service.model.program.options.max_sequences + max_queue)
     _allow_open_files(admission.capacity + _SPARE_FILES)
