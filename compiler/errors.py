@@ -41,6 +41,10 @@ class NumericalError(RequestError):
     """A request's logits are NaN or infinite."""
 
 
+class PromptTooLong(RequestError):
+    """Clients of the server shorten a conversation when they get this."""
+
+
 def warn(message: str) -> None:
     """A `UserWarning` that is safe to print, at the line that called into specjit."""
     warnings.warn(visible(message, keep="\n"), skip_file_prefixes=(str(Path(__file__).parent),))

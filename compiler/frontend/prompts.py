@@ -6,17 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from compiler.errors import RequestError
+from compiler.errors import PromptTooLong, RequestError
 from compiler.frontend.tokenizer import Tokenizer
 from compiler.lower.program import Program
 from compiler.quoting import quote
 from compiler.token_ids import as_python_scalar, as_token_ids, is_integer
 
 type Prompt = str | Sequence[int]
-
-
-class PromptTooLong(RequestError):
-    """Clients of the server shorten a conversation when they get this."""
 
 
 def listed_prompts(prompts: Any) -> list[Any]:

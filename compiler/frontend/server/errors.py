@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
 
-from compiler.errors import Error, NumericalError, RequestError
-from compiler.frontend.prompts import PromptTooLong
+from compiler.errors import Error, NumericalError, PromptTooLong, RequestError
 from compiler.quoting import visible
 
 
