@@ -48,23 +48,28 @@ class Engine:
         """
         self.scheduler.confirm(request_id, tokens, last=last)
 
-    def step(self, put: Callable[[list[Output]], None]) -> None:
+    def step(self, put: Callable[[list[Output]], None], before_waiting: Callable[[], None] = lambda: None) -> None:
         """Launch the next step, then commit the one before, so that the device never waits for the host.
 
         A grammar needs the last token to allow the next. With one, the step before is committed and the masks are
         made while the device runs the forward pass, and only the sampler is launched after that.
 
-        `put` gets the outputs, even if there are none. It may abort and confirm.
+        `put` gets the outputs, even if there are none. It may abort and confirm. `before_waiting` is called when the
+        host has time to spare, because it is about to wait for the device or the compiler.
         """
         with jax.profiler.TraceAnnotation("schedule"):
             step = self.scheduler.schedule()
-        if step and self._in_flight and not self.runner.is_compiled(step):
-            put(self._commit())  # These tokens need not wait for the compiler.
+        if step and not self.runner.is_compiled(step):
+            if self._in_flight:
+                put(self._commit())  # These tokens need not wait for the compiler.
+            before_waiting()
         outputs: list[Output] = []
         launched = (step, self.runner.run(step, lambda: outputs.extend(self._commit()))) if step else None
+        before_waiting()
         outputs += self._commit()
         self._in_flight = launched
-        put(outputs)
+        with jax.profiler.TraceAnnotation("deliver"):
+            put(outputs)
 
     def wait_for_device(self) -> None:
         if self._in_flight:
@@ -96,7 +101,8 @@ class Engine:
             sampled = np.asarray(result.sampled)[: step.forward_passes]
             tokens, logprob_bits, experts_touched = sampled.swapaxes(0, 1)
             self.counters["expert_layers"] += len(sampled) * self.program.expert_layers
-            self.counters["experts_touched"] += sum(experts_touched[:, 0].tolist())
+            step.experts_touched = experts_touched[:, 0].tolist()
+            self.counters["experts_touched"] += sum(step.experts_touched)
             if result.prompt_scores:
                 logprobs = np.asarray(result.prompt_scores.logprobs).tolist()
                 failures = self.scheduler.commit_prompts(step, logprobs, _on_host(result.prompt_scores.likeliest))

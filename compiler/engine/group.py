@@ -88,7 +88,8 @@ class Dispatcher:
         else:
             self._unwoken[group] = None
 
-    def end_step(self) -> None:
+    def wake_readers(self) -> None:
+        """Once a step, when the next has been launched, so that they do not delay it."""
         woken = 0
         while self._unwoken and woken < WAKE_UPS_PER_STEP:
             group = next(iter(self._unwoken))

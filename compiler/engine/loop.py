@@ -152,7 +152,7 @@ class EngineLoop:
                 try:
                     self._run_tasks()
                     if self._should_step():
-                        self.engine.step(lambda outputs: self._route(outputs, checker))
+                        self.engine.step(lambda outputs: self._route(outputs, checker), self._dispatcher.wake_readers)
                 except BaseException as error:  # Each caller raises it.
                     self.engine.reset()
                     self._fail_all(error)
@@ -202,7 +202,6 @@ class EngineLoop:
                 self._finish(output.request_id)
         if unchecked:
             self._checked = checker.check(unchecked)
-        self._dispatcher.end_step()
 
     def _confirm_checked(self) -> None:
         """The checker has had a whole step's time. Always asking now keeps the schedule independent of its speed."""

@@ -31,6 +31,8 @@ class Step:
     constrained: list[Sequence] = field(default_factory=list)
     """Those that sample under a grammar."""
     prompt_logprobs: list[PromptChunk] = field(default_factory=list)
+    experts_touched: list[int] = field(default_factory=list)
+    """Once it has run: for each forward pass, the distinct experts of all layers."""
 
     @property
     def scoring(self) -> bool:

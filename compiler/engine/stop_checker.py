@@ -52,7 +52,7 @@ class StopChecker:
             for group, output in outputs:
                 checked.append(_cut_at_stop(group, output))
                 self._dispatcher.put(group, checked[-1])
-            self._dispatcher.end_step()
+            self._dispatcher.wake_readers()
             future.set_result(checked)
         except BaseException as error:  # The loop raises it.
             future.set_exception(error)

@@ -11,7 +11,7 @@ import pytest
 
 import compiler
 from compiler import RequestError
-from compiler.engine import group
+from compiler.engine import group, scheduler
 from compiler.engine.messages import Output
 from tests.runtime.checks import assert_exact, assert_idle, give_tokenizer, greedy, random_tokens, spelled
 
@@ -131,6 +131,16 @@ def test_more_streams_than_wake_ups_all_finish(model, monkeypatch):
         assert_pieces_make(pieces, request.result())
 
 
+def test_many_streams_get_their_tokens_in_turns_but_the_first_at_once(model, unpaged, monkeypatch):
+    monkeypatch.setattr(scheduler, "OUTPUTS_PER_STEP", 1)
+    with paused_after(model, 0):
+        requests = [model.submit([seed], greedy(24)) for seed in range(3)]
+    for request in requests:
+        assert_exact(unpaged, request.prompt, request.result())
+        sizes = [len(output.tokens) for output in request._group.outputs]
+        assert (sizes[0], max(sizes), sum(sizes)) == (1, 3, 24)
+
+
 def test_readers_take_turns_but_a_first_token_never_waits(monkeypatch):
     monkeypatch.setattr(group, "WAKE_UPS_PER_STEP", 2)
     dispatcher = group.Dispatcher()
@@ -143,7 +153,7 @@ def test_readers_take_turns_but_a_first_token_never_waits(monkeypatch):
             steps.append([])
             for each in groups:
                 dispatcher.put(each, Output(0, [1], [0.0], None))
-            dispatcher.end_step()
+            dispatcher.wake_readers()
     assert steps == [[0, 1, 2, 3, 4], [0, 1], [2, 3], [4, 0]]
 
 
