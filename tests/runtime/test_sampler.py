@@ -88,7 +88,8 @@ def test_rows_of_one_batch_follow_their_own_distributions():
         assert (np.abs(shares - expected) <= 4 * np.sqrt(expected * (1 - expected) / SAMPLES)).all(), sampling
 
 
-def test_a_real_vocabulary_keeps_the_tokens_that_sorting_keeps():
+@pytest.mark.parametrize("lone_rows_on_a_gpu", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_real_vocabulary_keeps_the_tokens_that_sorting_keeps(lone_rows_on_a_gpu, monkeypatch):
     dice = np.random.default_rng(0)
     settings = [
         SamplingParams(temperature, top_k, top_p, min_p)
@@ -98,7 +99,14 @@ def test_a_real_vocabulary_keeps_the_tokens_that_sorting_keeps():
     ]
     scores = (dice.normal(size=(len(settings), 50_257)) * dice.uniform(1, 4, (len(settings), 1))).astype(np.float32)
     scores[:, ::7] = -np.inf
-    cutoffs = jax.jit(cutoffs_of)(scores, metadata_of(settings, range(len(settings)), range(len(settings))))
+    if lone_rows_on_a_gpu:
+        monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+        alone = jax.jit(lambda row, metadata: cutoffs_of(row[None], metadata)[0])
+        cutoffs = np.array(
+            [alone(row, metadata_of([each], [0], [0])) for row, each in zip(scores, settings, strict=True)]
+        )
+    else:
+        cutoffs = jax.jit(cutoffs_of)(scores, metadata_of(settings, range(len(settings)), range(len(settings))))
     kept = np.asarray(truncation.survivors(scores, cutoffs)) & np.isfinite(scores)
     for row, own, sampling in zip(scores, kept, settings, strict=True):
         np.testing.assert_array_equal(own, by_sorting(row.astype(float), sampling) > 0, str(sampling))

@@ -12,7 +12,6 @@ from jax import lax
 
 from compiler.engine.sampling.metadata import Metadata
 
-_RADIX_BITS = 4
 _CHUNK = 4096
 _TINY = 1e-30
 _SIGN = np.uint32(1 << 31)
@@ -32,7 +31,7 @@ def top_k(scores: jax.Array, cutoffs: jax.Array, metadata: Metadata) -> jax.Arra
     def count(chunks: jax.Array) -> jax.Array:
         return (chunks > -jnp.inf).astype(jnp.float32)
 
-    found = _radix_select(scores, count, lambda _: metadata.top_k.astype(jnp.float32))
+    found = _radix_select(_chunked(scores), count, lambda _: metadata.top_k.astype(jnp.float32))
     return jnp.where(metadata.top_k > 0, jnp.maximum(cutoffs, found), cutoffs)
 
 
@@ -40,13 +39,14 @@ def top_p(scores: jax.Array, cutoffs: jax.Array, metadata: Metadata) -> jax.Arra
     """And min-p. Probabilities are among the tokens that the cutoffs have left."""
     best = scores.max(axis=1)
     temperature = jnp.maximum(metadata.temperature, _TINY)
-
-    def mass(chunks: jax.Array) -> jax.Array:
-        relative = jnp.exp((chunks - best[:, None, None]) * (1 / temperature[:, None, None]))
-        return jnp.where(survivors(chunks, cutoffs), relative, 0)
-
-    found = _radix_select(scores, mass, lambda total: jnp.maximum(metadata.top_p * total, _TINY))
-    nucleus = jnp.where(metadata.top_p < 1, found, 0)
+    chunks = _chunked(scores)
+    relative = jnp.exp((chunks - best[:, None, None]) * (1 / temperature[:, None, None]))
+    mass = lax.optimization_barrier(jnp.where(survivors(chunks, cutoffs), relative, 0))
+    least_mass = _radix_select(
+        mass, lambda each: each, lambda total: jnp.maximum(metadata.top_p * total, _TINY), at_most_one=True
+    )
+    in_nucleus = survivors(mass.reshape(len(scores), -1)[:, : scores.shape[1]], least_mass)
+    nucleus = jnp.where(metadata.top_p < 1, _rank_keys(jnp.where(in_nucleus, scores, jnp.inf).min(axis=1)), 0)
     least = _rank_keys(best + temperature * jnp.log(metadata.min_p))
     return jnp.maximum(cutoffs, jnp.maximum(nucleus, least))
 
@@ -56,19 +56,23 @@ def _rank_keys(scores: jax.Array) -> jax.Array:
     return jnp.where(bits >= _SIGN, ~bits, bits | _SIGN)
 
 
-def _radix_select(scores: jax.Array, weigh: Weigh, target_of: Weigh) -> jax.Array:
+def _radix_select(values: jax.Array, weigh: Weigh, target_of: Weigh, *, at_most_one: bool = False) -> jax.Array:
     """The largest key at or above which a row's weights add up to its target, found a few bits at a time.
 
-    `target_of` takes each row's total weight.
+    `values` are in chunks, and `target_of` takes each row's total weight. Keys from 0 to 1 share their first two bits.
     """
-    chunks = _chunked(scores)
-    found = jnp.zeros(len(scores), jnp.uint32)
+    # One row leaves a GPU idle, and its time goes to launches. So it tries many cutoffs at once, in fewer passes.
+    is_idle = len(values) == 1 and jax.default_backend() == "gpu"
+    bits, sums_above = (6, _sums_side_by_side) if is_idle else (3, _sums_in_one_read)
+    first_key, unknown_bits = (_SIGN, 30) if at_most_one else (0, 32)
+    found = jnp.full(len(values), first_key, jnp.uint32)
     target = None
-    for shift in reversed(range(0, 32, _RADIX_BITS)):
+    for shift in reversed(range(0, unknown_bits, bits)):
         # The barrier makes each pass work out the weights anew, where XLA would store them and read twice as much.
-        own_chunks, found = lax.optimization_barrier((chunks, found))
-        digits = range(0 if target is None else 1, 2**_RADIX_BITS)
-        sums = _sums_above(own_chunks, weigh(own_chunks), [found | np.uint32(digit << shift) for digit in digits])
+        chunks, found = lax.optimization_barrier((values, found))
+        digits = np.arange(0 if target is None else 1, 2 ** min(bits, unknown_bits - shift), dtype=np.uint32)
+        by_chunk = sums_above(chunks, weigh(chunks), found | (digits[:, None] << shift))
+        sums = lax.optimization_barrier(by_chunk).sum(axis=2)
         if target is None:
             target = target_of(sums[0])
             sums = sums[1:]
@@ -79,14 +83,17 @@ def _radix_select(scores: jax.Array, weigh: Weigh, target_of: Weigh) -> jax.Arra
 def _chunked(scores: jax.Array) -> jax.Array:
     """`[rows, chunks, size]`. Sums by chunk give even one row work for the whole GPU, and lose no small terms."""
     rows, vocab = scores.shape
-    dividing = (size for size in range(_CHUNK, _CHUNK // 8, -1) if vocab % size == 0)  # Padding costs a copy.
-    size = next(dividing, min(vocab, _CHUNK))
+    size = min(vocab, _CHUNK)
     return jnp.pad(scores, ((0, 0), (0, -vocab % size)), constant_values=-jnp.inf).reshape(rows, -1, size)
 
 
-def _sums_above(chunks: jax.Array, weights: jax.Array, cutoffs: list[jax.Array]) -> jax.Array:
-    """`[cutoffs, rows]`. One reduction of many operands reads the scores once for all of them."""
-    terms = tuple(jnp.where(survivors(chunks, each), weights, 0) for each in cutoffs)
+def _sums_in_one_read(chunks: jax.Array, weights: jax.Array, cutoffs: jax.Array) -> jax.Array:
+    """`[cutoffs, rows, chunks]`. One reduction of many operands reads the scores once for all of them."""
+    terms = tuple(jnp.where(survivors(chunks, each), weights, 0) for each in jnp.unstack(cutoffs))
     zeros = (np.float32(0),) * len(terms)
-    by_chunk = lax.reduce(terms, zeros, lambda left, right: tuple(map(lax.add, left, right)), dimensions=(2,))
-    return jnp.stack(by_chunk).sum(axis=2)
+    return jnp.stack(lax.reduce(terms, zeros, lambda left, right: tuple(map(lax.add, left, right)), dimensions=(2,)))
+
+
+def _sums_side_by_side(chunks: jax.Array, weights: jax.Array, cutoffs: jax.Array) -> jax.Array:
+    """The same, with each cutoff on threads of its own."""
+    return jax.vmap(lambda each: jnp.where(survivors(chunks, each), weights, 0).sum(axis=2))(cutoffs)
