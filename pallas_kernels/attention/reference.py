@@ -71,7 +71,7 @@ def _attend_tiles(
     oldest = jnp.maximum(length - count + 1 - scores.window, 0) if scores.window else jnp.zeros_like(length)
     if scores.chunk:
         oldest = jnp.maximum(oldest, chunk_start(length - count, scores.chunk))
-    first_page = lax.div(oldest, jnp.int32(page))  # Unlike `//`, it needs no further ops for negative numbers.
+    first_page = oldest // page
 
     def gather(cache: jax.Array, pages: jax.Array) -> jax.Array:
         stored = cache.at[pages].get(mode="clip")
@@ -104,7 +104,7 @@ def _attend_tiles(
     running_max = per_query * (LOWEST_LOGIT if sinks is None else sinks.reshape(kv_heads, -1, 1, 1))
     accumulator = jnp.zeros((*q.shape[:-1], value_dim), jnp.float32)
     running_sum = per_query * (0.0 if sinks is None else 1.0)
-    steps = lax.div(jnp.max(length - first_page * page) + span - 1, jnp.int32(span))
+    steps = jnp.max(-((first_page * page - length) // span))
     accumulator, _, running_sum = lax.fori_loop(0, steps, step, (accumulator, running_max, running_sum))
     result = accumulator / running_sum
     return result.transpose(0, 3, 1, 2, 4).reshape(len(tiles), size, -1, value_dim)
