@@ -27,6 +27,9 @@ LANES = 32
 MMA_ROWS = 64
 MMA_DTYPES = (jnp.bfloat16, jnp.float16)
 
+_DEPENDENT_LAUNCH = jax.__version_info__ >= (0, 12)
+"""Programmatic dependent launch (PDL), which earlier versions cannot put in a CUDA graph."""
+
 FRAGMENT = plgpu.Layout.WGMMA
 PER_ROW = FRAGMENT.reduce(1)
 PER_COLUMN = FRAGMENT.reduce(0)
@@ -58,8 +61,15 @@ def launch(
 
     Without `auto_barriers`, the body must itself synchronise warps that pass values through memory.
     """
+
+    def after_the_kernel_before(*refs: Ref, **named_refs: Ref) -> None:
+        """The next kernel's launch and set-up then overlap this one, and it waits here in its turn."""
+        plgpu.griddepcontrol_wait()
+        plgpu.griddepcontrol_launch_dependents()
+        body(*refs, **named_refs)
+
     kernel = plgpu.kernel(
-        body,
+        after_the_kernel_before if _DEPENDENT_LAUNCH and backend is Backend.HOPPER else body,
         kernel_name=name,
         grid=(blocks,),
         grid_names=("block",),
