@@ -8,7 +8,7 @@ type ScaleType = Literal["float32", "float16", "bfloat16", "uint8"]
 
 _GROUPS = {"fp8": (32, 64, 128, None), "int4": (16, 32, 64, 128, None), "nvfp4": (16,), "mxfp4": (32,)}
 _SCALE_TYPES = {
-    "fp8": ("float32",),
+    "fp8": ("float32", "bfloat16"),
     "int4": ("float16", "bfloat16", "float32"),
     "nvfp4": ("uint8",),
     "mxfp4": ("uint8",),

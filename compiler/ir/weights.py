@@ -12,7 +12,7 @@ type Format = Literal["dense", "fp8", "int4", "nvfp4", "mxfp4"]
 
 PACKINGS: dict[Format, Packing | None] = {
     "dense": None,
-    "fp8": Packing("fp8", 128),
+    "fp8": Packing("fp8", 128, scale_type="bfloat16"),
     "int4": Packing("int4", 128, zero_points=True, scale_type="bfloat16"),
     "nvfp4": NVFP4,
     "mxfp4": MXFP4,

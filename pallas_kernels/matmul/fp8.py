@@ -1,4 +1,4 @@
-"""FP8 (E4M3) codes, with a float32 scale for each group or row."""
+"""FP8 (E4M3) codes, with a scale for each group or row."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.matmul.codec import PAIRS, Codec, Ptx, Register, join_fields, split_fields
+from pallas_kernels.matmul.codec import PAIRS, SPREAD_HALF, Codec, Ptx, Register, join_fields, split_fields
 
 # A code's bits, moved to bits 4 to 10 and 15, spell a bfloat16 that is its value times 2**-120. Making up for all of
 # that in the scale would overflow from a scale of 256.
@@ -31,8 +31,12 @@ class Fp8(Codec):
         return ptx("and.b32", ptx("shl.b32", widened, 4), 0x87F087F0)
 
     def expand_scale(self, ptx: Ptx, words: Sequence[Register], index: int) -> Register:
+        factor = (_FACTOR_EXPONENT << 7) * 0x10001
         if not words:
-            return (_FACTOR_EXPONENT << 7) * 0x10001
+            return factor
+        if self.packing.scale_type == "bfloat16":
+            word, half = divmod(index, 2)
+            return ptx("mul.rn.bf16x2", ptx(SPREAD_HALF[half], words[word]), factor)
         scale = ptx("mul.rn.f32", words[index], _FACTOR_EXPONENT << 23)
         return ptx("cvt.rn.bf16x2.f32", scale, scale)
 

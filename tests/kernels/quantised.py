@@ -12,6 +12,7 @@ FINITE_E4M3 = np.flatnonzero(np.isfinite(E4M3)).astype(np.uint8)
 
 PACKINGS = {
     "fp8-128": Packing("fp8", 128),
+    "fp8-128-bf16": Packing("fp8", 128, scale_type="bfloat16"),
     "fp8-32": Packing("fp8", 32),
     "fp8-row": Packing("fp8"),
     "int4-16-zeros": Packing("int4", 16, True, "bfloat16"),
@@ -35,7 +36,7 @@ def random_matrix(random, packing, outputs, inputs):
 
     if packing.kind == "fp8":
         codes = random.choice(FINITE_E4M3, (outputs, inputs))
-        scales = random.uniform(1e-4, 2e-3, groups).astype(np.float32)
+        scales = random.uniform(1e-4, 2e-3, groups).astype(packing.scale_type)
         return Quantised(codes, scales), E4M3[codes] * of_each_input(scales)
     codes = random.integers(0, 256, (outputs, inputs // 2), np.uint8)
     nibbles = np.stack([codes & 15, codes >> 4], -1).reshape(outputs, inputs)

@@ -138,7 +138,7 @@ def test_quantize_rounds_the_layers_of_a_wide_checkpoint(tmp_path):
     tensors = tensors_of("mixtral")
     for name, matrix in tensors.items():
         if re.search(r"(_proj|\.w\d)\.weight", name):
-            scales = np.abs(matrix).max(axis=1, keepdims=True) / 448
+            scales = (np.abs(matrix).max(axis=1, keepdims=True) / 448).astype(ml_dtypes.bfloat16).astype(np.float32)
             tensors[name] = (matrix / scales).astype(ml_dtypes.float8_e4m3fn).astype(np.float32) * scales
     expected = compiler.compile(save(tmp_path / "rounded", "mixtral", tensors), **SMALL).logits(quantised.TOKENS)
     model = compiler.compile(save(tmp_path / "wide", "mixtral"), **SMALL, quantize="fp8")

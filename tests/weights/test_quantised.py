@@ -200,7 +200,8 @@ def test_other_spellings_of_fp8(settings, part, shape, tmp_path):
     np.testing.assert_allclose(values, 0.3 * codes.astype("f4"), rtol=1e-6)
 
 
-def test_fused_experts_have_blocks_of_their_own(tmp_path):
+@pytest.mark.parametrize("scale_type", ["float32", "bfloat16"])
+def test_fused_experts_have_blocks_of_their_own(scale_type, tmp_path):
     """As transformers holds them. A block of 16 rows has the end of a gate and the start of its `up`."""
     name, random = "qwen3_5_moe_fused", np.random.default_rng(0)
     tensors = tensors_of(name)
@@ -208,13 +209,15 @@ def test_fused_experts_have_blocks_of_their_own(tmp_path):
     for key in filter(re.compile("experts.(gate_up|down)_proj$").search, list(tensors)):
         experts, rows, inputs = tensors[key].shape
         stored[key] = tensors[key].astype(ml_dtypes.float8_e4m3fn)
-        stored[f"{key}_scale_inv"] = scales = random.uniform(1, 2, (experts, rows // 16, -(-inputs // 32))).astype("f4")
+        scales = random.uniform(1, 2, (experts, rows // 16, -(-inputs // 32))).astype(scale_type)
+        stored[f"{key}_scale_inv"] = scales
         tensors[key] = stored[key].astype("f4") * scales.repeat(16, 1).repeat(32, 2)[..., :inputs]
     settings = {"quant_method": "fp8", "weight_block_size": [16, 32]}
     binding = bind(*resolve(save(tmp_path / "fp8", name, stored, quantization_config=settings), None))
     expected = parameters_of(save(tmp_path / "wide", name, tensors))
     packed = {path: format_of(each.packing) for path, each in binding.formats.items() if each.packing}
     assert len(packed) >= 3
+    assert {each.packing.scale_type for each in packed.values() if each.packing.group} == {scale_type}
     for path, each in packed.items():
         np.testing.assert_array_equal(each.dequantise(binding.read(path)), expected[path])
 

@@ -55,12 +55,15 @@ class Fp8(RowFormat):
     def rounded(self, values: jax.Array) -> Rows:
         """Each group's largest magnitude becomes the largest code."""
         import jax.numpy as jnp
+        from jax import lax
 
         groups = in_groups(values, self.packing.group or values.shape[-1])
         scales = jnp.abs(groups).max(axis=-1, keepdims=True) / _LARGEST
+        if self.packing.scale_type == "bfloat16":
+            scales = lax.reduce_precision(scales, exponent_bits=8, mantissa_bits=7)
         codes = jnp.clip(groups / jnp.where(scales > 0, scales, 1), -_LARGEST, _LARGEST).astype(jnp.float8_e4m3fn)
         codes = codes.view(jnp.uint8).reshape(*values.shape[:-1], -1)
-        return Rows(codes[..., : values.shape[-1]], scales[..., 0])
+        return Rows(codes[..., : values.shape[-1]], scales[..., 0].astype(self.packing.scale_type))
 
 
 def recognise(candidate: Candidate, declared: Declared) -> Encoded | None:
@@ -82,11 +85,14 @@ def recognise(candidate: Candidate, declared: Declared) -> Encoded | None:
     height, width = block
     group = width if width < inputs else None
 
+    # Every row has a copy of its block's scale, so narrow ones stay narrow.
+    narrow = group is not None and module.required(part).dtype == "BF16"
+    packing = Packing("fp8", kernel_group(group), scale_type="bfloat16" if narrow else "float32")
+
     def for_each_row(scales: np.ndarray) -> np.ndarray:
-        grid = scales.astype(np.float32).reshape(*stack, columns_for(rows, height), -1)
+        grid = scales.astype(packing.scale_type).reshape(*stack, columns_for(rows, height), -1)
         return np.repeat(regrouped(grid, group, inputs), height, axis=-2)[..., :rows, :]
 
-    packing = Packing("fp8", kernel_group(group))
     return module.encoded(
         Fp8(packing),
         module.rows("weight", (*leading, inputs), ("F8_E4M3",), inputs),
