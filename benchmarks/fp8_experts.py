@@ -33,7 +33,9 @@ EXPERTS = 256
 DISTINCT_EXPERTS = 8
 TOP_K = 8
 GROUP = 128
-FP8 = Packing("fp8", GROUP)
+FP8 = Packing("fp8", GROUP, scale_type="bfloat16")
+"""Qwen's checkpoints have their scales in bfloat16. vLLM widens them."""
+LAYERS = 40
 TOKENS = (1, 32, 4096)
 ACTIVATION_ROUNDING = 0.06
 """E4M3 errs by 2.7%, and that enters through the gate, the up and their product."""
@@ -56,13 +58,13 @@ def random_matrix(outputs: int, inputs: int) -> Matrix:
     random = np.random.default_rng(outputs)
     values = 64 * random.standard_normal((DISTINCT_EXPERTS, outputs, inputs), np.float32)
     scales = random.uniform(0.5, 1.5, (DISTINCT_EXPERTS, outputs // GROUP, inputs // GROUP)) * inputs**-0.5 / 64
-    return Matrix(values.astype(jnp.float8_e4m3fn).view(np.uint8), scales.astype(np.float32))
+    return Matrix(values.astype(jnp.float8_e4m3fn).view(np.uint8), scales.astype(jnp.bfloat16).astype(np.float32))
 
 
 def operands(tokens: int) -> tuple[np.ndarray, np.ndarray]:
     """The inputs, and each call's logits. Calls choose different experts, so the L2 cache does not hold them."""
     random = np.random.default_rng(0)
-    calls = 48 if tokens == 1 else 8
+    calls = LAYERS if tokens <= 32 else 8
     inputs = random.standard_normal((tokens, HIDDEN), np.float32)
     return inputs, random.standard_normal((calls, tokens, EXPERTS), np.float32)
 

@@ -34,7 +34,7 @@ COPIES = 4
 CALLS = 8
 FORMATS = {
     "bf16": None,
-    "FP8": Packing("fp8", 128),
+    "FP8": Packing("fp8", 128, scale_type="bfloat16"),
     "AWQ int4, 128": Packing("int4", 128, zero_points=True, scale_type="float16"),
     "W4A16 int4, 32": Packing("int4", 32, scale_type="bfloat16"),
     "NVFP4": NVFP4,

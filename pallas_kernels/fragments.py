@@ -54,7 +54,7 @@ def store_rows(ref: Ref, rows: jax.Array, values: jax.Array, backend: Backend) -
     def scatter(_: Any, target: ir.Value, rows: mgpu.FragmentedArray, values: mgpu.FragmentedArray) -> None:
         registers_by_row = values.registers.reshape(-1, 2).T
         for row, pairs in zip(_scalars(rows), registers_by_row, strict=True):
-            with mgpu.when(_is_row(row)):
+            with mgpu.when(is_row(row)):
                 for column, pair in zip(_own_columns(values.shape[1]), pairs, strict=True):
                     _store(target, row, column, pair)
 
@@ -83,7 +83,7 @@ def store_columns(
         registers = values.registers.reshape(-1, 2)
         for index, row in enumerate(_scalars(rows)):
             pair, element = divmod(index, 2)
-            with mgpu.when(_is_row(row)):
+            with mgpu.when(is_row(row)):
                 for half in range(kept):
                     value = mgpu.utils.vector_slice(registers[pair, half], slice(element, element + 1))
                     _store(target, row, arith.addi(first, i32(8 * half)), value)
@@ -100,7 +100,7 @@ def scatter(ref: Ref, indices: jax.Array, values: jax.Array, layout: Any, backen
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, layout))
     def store(_: Any, target: ir.Value, indices: mgpu.FragmentedArray, values: mgpu.FragmentedArray) -> None:
         for index, value in zip(_scalars(indices), _scalars(values), strict=True):
-            with mgpu.when(_is_row(index)):
+            with mgpu.when(is_row(index)):
                 memref.store(value, target, [arith.index_cast(ir.IndexType.get(), index)])
 
     store(ref, indices, values)
@@ -161,11 +161,11 @@ def _own_columns(width: int) -> list[ir.Value]:
     return [arith.addi(first, i32(offset)) for offset in range(0, width, 8)]
 
 
-def _is_row(row: ir.Value) -> ir.Value:
+def is_row(row: ir.Value) -> ir.Value:
     return arith.cmpi(arith.CmpIPredicate.sge, row, i32(0))
 
 
-def _address(ref: ir.Value, row: ir.Value, column: ir.Value | int) -> ir.Value:
+def address(ref: ir.Value, row: ir.Value, column: ir.Value | int) -> ir.Value:
     """Offsets are 64 bits wide, since a KV array can hold more than 2**31 elements."""
     i64 = ir.IntegerType.get_signless(64)
     strides, _ = ref.type.get_strides_and_offset()
@@ -179,13 +179,13 @@ def _address(ref: ir.Value, row: ir.Value, column: ir.Value | int) -> ir.Value:
 
 def _load(ref: ir.Value, row: ir.Value, column: ir.Value | int, count: int) -> ir.Value:
     kind = ir.VectorType.get((count,), ref.type.element_type)
-    bits = llvm.load(_integers(kind), _address(ref, row, column), alignment=mgpu.bytewidth(kind))
+    bits = llvm.load(_integers(kind), address(ref, row, column), alignment=mgpu.bytewidth(kind))
     return vector.bitcast(kind, bits)
 
 
 def _store(ref: ir.Value, row: ir.Value, column: ir.Value, value: ir.Value) -> None:
     bits = vector.bitcast(_integers(value.type), value)
-    llvm.store(bits, _address(ref, row, column), alignment=mgpu.bytewidth(value.type))
+    llvm.store(bits, address(ref, row, column), alignment=mgpu.bytewidth(value.type))
 
 
 def _integers(kind: ir.VectorType) -> ir.VectorType:

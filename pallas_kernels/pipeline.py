@@ -49,6 +49,10 @@ class Pipeline(NamedTuple):
 
         return stage, self.full.at[stage]
 
+    def arrive(self, step: jax.Array) -> None:
+        """Producer: count a copy of the step that did not go through TMA, and has finished."""
+        plgpu.barrier_arrive(self.full.at[lax.rem(step, self.stages)])
+
     def drain(self, steps: jax.Array) -> None:
         """Producer: await the last releases. Every phase of a barrier must be observed before the block ends."""
 

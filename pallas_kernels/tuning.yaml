@@ -41,8 +41,11 @@ conv_linear_attention:
   - {up_to: {heads: 132}, elements: 8192, column_warps: 4}
   - {elements: 16384, column_warps: 1}
 
-# Packed weights, other than MXFP4 experts. These are not measured: they are the most that fit in the registers.
+# Packed weights, other than MXFP4 experts. Wider tiles leave registers for fewer warpgroups.
 packed_matmul:
-  - {up_to: {width: 32}, warpgroups: 5, depth: 4, ahead: 24, splits: 8}
+  - {up_to: {width: 32, bits: 4}, warpgroups: 5, depth: 4, ahead: 12, splits: 8}
+  - {up_to: {width: 32, tiles: 1}, warpgroups: 1, blocks: 3, depth: 4, ahead: 24, splits: 8}
+  - {up_to: {width: 32}, warpgroups: 1, blocks: 3, waves: 8, depth: 4, ahead: 24, splits: 8}
   - {up_to: {width: 64}, warpgroups: 4, depth: 4, ahead: 24, splits: 4}
-  - {warpgroups: 3, depth: 4, ahead: 32, splits: 2}
+  - {up_to: {width: 160}, warpgroups: 3, depth: 4, ahead: 32, splits: 2}
+  - {warpgroups: 2, depth: 2, ahead: 32, splits: 2}

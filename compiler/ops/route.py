@@ -117,7 +117,7 @@ class Route(Op):
         from pallas_kernels.experts import route_unsupported_reason, unsupported_reason
 
         reason = route_unsupported_reason(self._router(), problem.tokens, node.inputs[0].tensor.size)
-        return Kernel("route, for few tokens", unsupported_reason(problem.dtype) or reason)
+        return Kernel("route", unsupported_reason(problem.dtype) or reason)
 
     def sharding(self, node: Node, mesh: MeshShape) -> Sequence[Partition]:
         count = node.inputs[0].tensor.size

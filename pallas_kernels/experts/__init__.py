@@ -11,6 +11,7 @@ from pallas_kernels.experts.layout import OwnExperts, Routes, sort_into_tiles
 from pallas_kernels.experts.scoring import Groups, Router
 from pallas_kernels.hopper import MMA_DTYPES, MMA_ROWS, Backend
 from pallas_kernels.matmul import Activation, Matrices, grouped_matmul
+from pallas_kernels.matmul.problem import gathered
 from pallas_kernels.partial_sums import PartialSums
 
 __all__ = [
@@ -38,8 +39,8 @@ def route_unsupported_reason(router: Router, tokens: int, experts: int) -> str |
     """Why the Hopper kernel cannot route these tokens, if it cannot."""
     if experts % 8 or experts > 512 or router.top_k > MMA_ROWS:
         return f"the routing kernel chooses up to {MMA_ROWS} of a multiple of 8 experts up to 512, not of {experts}"
-    if tokens > _MOST_UNSORTED_TOKENS or tokens % 8:
-        return f"the routing kernel takes a multiple of 8 tokens up to {_MOST_UNSORTED_TOKENS}, not {tokens}"
+    if tokens % 8:
+        return f"the routing kernel takes a multiple of 8 tokens, not {tokens}"
     return None
 
 
@@ -61,19 +62,28 @@ def route(
     Tokens that are not `live` get none, and at most the first `used` are. `expert_scale` has a last factor for each
     expert's routing weights.
     """
-    experts = logits.shape[1]
-    if backend is not Backend.XLA:
+    tokens, experts = logits.shape
+    if backend is not Backend.XLA and tokens <= _MOST_UNSORTED_TOKENS:
         return hopper.route(logits, selection_bias, live, own, expert_scale, router=router, used=used, backend=backend)
-    # Each tile reads its expert's weights again, so tiles are wide enough that most experts need one.
-    widths = (1, 8, 16, 32, 64) if matmul_backend is Backend.XLA else (8, 16, 32, 64)
-    mean_load = used * router.top_k / experts
-    width = next((width for width in widths if width >= min(used, 2 * mean_load)), 128)
-    choices, weights = scoring.choose(router, logits, selection_bias, live)
-    if expert_scale is not None:
-        weights *= expert_scale[choices]
+    width = _tile_width(used, used * router.top_k / experts, matmul_backend)
+    if backend is Backend.XLA:
+        choices, weights = scoring.choose(router, logits, selection_bias, live)
+        if expert_scale is not None:
+            weights *= expert_scale[choices]
+    else:
+        choices, weights = hopper.choose(logits, selection_bias, live, expert_scale, router=router, backend=backend)
     if own:
         return sort_into_tiles(own.among(choices), weights, own.count, width)
     return sort_into_tiles(choices, weights, experts, width)
+
+
+def _tile_width(tokens: int, mean_load: float, backend: Backend) -> int:
+    """Each tile reads its expert's weights again, so tiles are wide enough that most experts need one."""
+    for width in (1, 8, 16, 32, 64, 128) if backend is Backend.XLA else (8, 16, 32, 64, 128):
+        if width >= min(tokens, 2 * mean_load):
+            return width
+    # The kernel is slower at 160, which pays only while it spares most experts a second tile.
+    return 160 if backend is not Backend.XLA and mean_load <= 140 else 128
 
 
 @functools.partial(jax.jit, static_argnames=("activation", "dtype", "scale_input", "backend"))
@@ -99,15 +109,21 @@ def routed_experts(
     top_k = len(routes.weights)
     tiles = len(routes.targets)
     inputs = jnp.pad(inputs, ((0, 0), (0, up.sizes[1] - hidden)))
-    inputs = inputs[None] if routes.sources is None else inputs.at[routes.sources].get(mode="promise_in_bounds")
-    width = inputs.shape[1]
+    sources = routes.sources
+    width = tokens if sources is None else sources.shape[1]
+    if sources is None:
+        inputs = inputs[None]
+    elif scale_input or input_orders[0] is not None:  # A token then differs from one expert to the next.
+        inputs, sources = gathered(inputs, sources), None
     weights = routes.weights
     if scale_input:
         inputs = _scale_rows(inputs, routes, tokens)
         weights = jnp.where(weights != 0, 1.0, weights)
 
     inputs = _reordered(inputs, input_orders[0], routes)
-    inner = grouped_matmul(inputs, up, routes.tiles, None, rows=tiles * width, activation=activation, backend=backend)
+    inner = grouped_matmul(
+        inputs, up, routes.tiles, None, sources=sources, rows=tiles * width, activation=activation, backend=backend
+    )
     inner = _reordered(inner.reshape(tiles, width, -1), input_orders[1], routes)
     partials = grouped_matmul(
         inner, down, routes.tiles, routes.targets, rows=top_k * tokens, dtype=dtype, split=True, backend=backend

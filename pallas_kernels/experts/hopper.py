@@ -1,7 +1,7 @@
-"""Top-k routing of a few tokens in one block, for Hopper. A warp chooses the experts of each token.
+"""Top-k routing for Hopper. A warp chooses the experts of each token.
 
-Every expert in use gets one tile, which holds all the tokens. Reading its weights hides that waste, and nothing needs
-sorting or gathering.
+For a few tokens, one block also makes the tiles. Every expert in use gets one, which holds all the tokens. Reading its
+weights hides that waste, and nothing needs sorting or gathering.
 """
 
 import functools
@@ -103,16 +103,38 @@ def route(
     backend: Backend,
 ) -> Routes:
     """Launch `route_kernel`, or `route_one_kernel` where it is enough."""
-    experts = logits.shape[1]
-    by_expert = logits, selection_bias, expert_scale
-    groups = router.groups.count if router.groups else 1
-    if 1 < groups < experts:  # One group limits no choice, and neither do groups of one.
-        by_expert = jax.tree.map(lambda array: array.reshape(*array.shape[:-1], groups, -1), by_expert)
-    inputs = Inputs(*by_expert, live.astype(jnp.int32), own)
+    inputs = _in_groups(router, Inputs(logits, selection_bias, expert_scale, live.astype(jnp.int32), own))
     config = Config(router, backend)
     if used == 1 and not own:
         return _launch_one(config, inputs)
-    return _launch_many(config, inputs, own.count if own else experts, used)
+    return _launch_many(config, inputs, own.count if own else logits.shape[1], used)
+
+
+def choose(
+    logits: jax.Array,
+    selection_bias: jax.Array | None,
+    live: jax.Array,
+    expert_scale: jax.Array | None,
+    *,
+    router: Router,
+    backend: Backend,
+) -> tuple[jax.Array, jax.Array]:
+    """Launch `choose_kernel`. Returns what `scoring.choose` does."""
+    tokens = len(logits)
+    inputs = _in_groups(router, Inputs(logits, selection_bias, expert_scale, live.astype(jnp.int32), None))
+    out_type = [jax.ShapeDtypeStruct((router.top_k * tokens,), dtype) for dtype in (jnp.int32, jnp.float32)]
+    body = functools.partial(choose_kernel, Config(router, backend))
+    run = hopper.launch(body, "choose_experts", backend, blocks=tokens // WARPS, warpgroups=1, out_type=out_type)
+    choices, weights = run(inputs)
+    return choices.reshape(-1, tokens).T, weights.reshape(-1, tokens).T
+
+
+def _in_groups(router: Router, inputs: Inputs) -> Inputs:
+    groups = router.groups.count if router.groups else 1
+    if groups in (1, inputs.logits.shape[1]):  # One group limits no choice, and neither do groups of one.
+        return inputs
+    logits, bias, scale = jax.tree.map(lambda array: array.reshape(*array.shape[:-1], groups, -1), inputs[:3])
+    return inputs._replace(logits=logits, selection_bias=bias, expert_scale=scale)
 
 
 def _launch_many(config: Config, inputs: Inputs, experts: int, used: int) -> Routes:
@@ -198,6 +220,14 @@ def route_one_kernel(config: Config, inputs: Inputs, outputs: Outputs) -> None:
     @pl.when(warpgroup == 0)
     def _() -> None:
         outputs.touched[0] = touched
+
+
+def choose_kernel(config: Config, inputs: Inputs, choices: Ref, routing_weights: Ref) -> None:
+    """The body for any number of tokens, four to a block. Both outputs are `[top_k * tokens]`."""
+    store = functools.partial(scatter, layout=_layout(inputs), backend=config.backend)
+    routes, experts, weights, live = select_top_k(config.router, inputs, lax.axis_index("block") * WARPS)
+    store(choices, routes, jnp.where(live, experts, -1))
+    store(routing_weights, routes, weights)
 
 
 def select_top_k(router: Router, inputs: Inputs, first_token: jax.Array) -> Selection:

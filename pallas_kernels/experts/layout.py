@@ -14,7 +14,7 @@ class Routes(NamedTuple):
     targets: jax.Array
     """`[tiles, width or more]`: the route, `choice * tokens + token`, that each row of each tile serves, or -1."""
     sources: jax.Array | None
-    """`[tiles, width]`: the token in each row. None if every tile holds all the tokens, in order."""
+    """`[tiles, width]`: the token in each row, or -1. None if every tile holds all the tokens, in order."""
     weights: jax.Array
     """`[top_k, tokens or more]`: the routing weight of each route, and 0 where there is none."""
     touched: jax.Array
@@ -56,7 +56,7 @@ def sort_into_tiles(choices: jax.Array, weights: jax.Array, experts: int, width:
     end_rows = first_rows + loads
     counts = jnp.minimum(end_rows[groups] - tile * width, width)
     tiles = Tiles(groups, counts, used=end_tiles[-1:])
-    sources = jnp.maximum(targets, 0) % len(choices)
+    sources = jnp.where(targets < 0, -1, targets % len(choices))
     weights = jnp.where(choices < 0, 0, weights).T
     touched = (loads > 0).sum(keepdims=True)
     return Routes(tiles, targets, sources, weights, touched)

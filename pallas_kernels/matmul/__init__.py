@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.hopper import Backend
-from pallas_kernels.matmul import hopper, reference
-from pallas_kernels.matmul.problem import Activation, Matrices, Tiles, count_outputs, count_tiles, pad_columns
+from pallas_kernels.matmul import gather, hopper, reference
+from pallas_kernels.matmul.problem import Activation, Matrices, Tiles, count_outputs, count_tiles, gathered, pad_columns
 from pallas_kernels.matmul.tiling import Tiling, choose_tiling
 
 __all__ = ["Activation", "Matrices", "Tiles", "grouped_matmul"]
@@ -20,6 +20,7 @@ def grouped_matmul(
     tiles: Tiles,
     targets: jax.Array | None,
     *,
+    sources: jax.Array | None = None,
     rows: int,
     activation: Activation | None = None,
     dtype: jnp.dtype | None = None,
@@ -31,18 +32,30 @@ def grouped_matmul(
 
     `result[targets[tile, i]] = activation(matrix[groups[tile]] @ inputs[tile, i] + bias)`
 
-    `inputs` is `[tiles, width, in]`, or `[1, width, in]` if all tiles have the same rows. Negative targets are
-    skipped, and a row of the result that no target names is undefined. Without targets, rows keep their order.
-    With `split`, the result may instead come as several split-K partials along the first axis.
+    `inputs` is `[tiles, width, in]`, or `[1, width, in]` if all tiles have the same rows. With `sources`,
+    `[tiles, width]`, it is `[tokens, in]`, and they say which token is in each row. Negative targets are skipped, and
+    a row of the result is undefined if no target names it or its source is negative. Without targets, rows keep their
+    order. With `split`, the result may instead come as several split-K partials along the first axis.
     """
     outputs = count_outputs(matrices.sizes[0], activation)
     out = jax.ShapeDtypeStruct((rows, outputs), inputs.dtype if dtype is None else dtype)
     inputs = pad_columns(inputs, matrices.sizes[1])
+    if sources is not None and (backend is Backend.XLA or sources.shape[1] < gather.ROWS_AT_ONCE):
+        inputs, sources = gathered(inputs, sources), None
     if backend is Backend.XLA:
         return reference.multiply(inputs, matrices, tiles, targets, out=out, activation=activation)
     if matrices.layout:
         inputs = inputs.astype(jnp.bfloat16)  # Expanded codes lie far outside float16's range.
-    tiling = tiling or choose_tiling(matrices, inputs.shape[1], tiles=count_tiles(inputs, targets, rows), split=split)
+    tiled = inputs if sources is None else sources
+    tiling = tiling or choose_tiling(matrices, tiled.shape[1], tiles=count_tiles(tiled, targets, rows), split=split)
     return hopper.multiply(
-        inputs, matrices, tiles, targets, out=out, activation=activation, tiling=tiling, backend=backend
+        inputs,
+        matrices,
+        tiles,
+        targets,
+        sources=sources,
+        out=out,
+        activation=activation,
+        tiling=tiling,
+        backend=backend,
     )

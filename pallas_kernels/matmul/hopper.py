@@ -1,10 +1,12 @@
 """The grouped GEMM for Hopper: a persistent, warp-specialised kernel that streams weights past a tile of tokens.
 
 The weights are the wgmma's left operand, so a tile can be as narrow as 8 tokens, and packed ones expand in registers.
-The producer copies by TMA. Each consumer computes 64 outputs, with bias, activation and scatter in its epilogue.
+The producer copies by TMA, or gathers the tokens of an expert. Each consumer computes 64 outputs, with bias, activation
+and scatter in its epilogue.
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import hopper
 from pallas_kernels.fragments import store_columns, swap_halves
 from pallas_kernels.hopper import Backend, Ref, along_rows, divide
-from pallas_kernels.matmul import expansion
+from pallas_kernels.matmul import expansion, gather, scatter
 from pallas_kernels.matmul.mxfp4 import BLOCK
 from pallas_kernels.matmul.packed import LINE, Layout
 from pallas_kernels.matmul.problem import Activation, Matrices, Tiles, count_tiles
@@ -43,12 +45,15 @@ class Config:
     @property
     def blocks(self) -> int:
         most_items = self.most_tiles * self.tiling.splits * self.columns
-        return min(most_items, hopper.multiprocessors.value * self.tiling.blocks_per_multiprocessor)
+        resident = hopper.multiprocessors.value * self.tiling.blocks_per_multiprocessor
+        return min(most_items, resident * self.tiling.waves)
 
 
 class Inputs(NamedTuple):
     tokens: Ref
-    """`[tiles, width, in]`, or `[1, width, in]` if all tiles have the same rows."""
+    """`[tiles, width, in]`, or `[1, width, in]` if all tiles have the same rows. With `sources`, `[tokens, in]`."""
+    sources: Ref | None
+    """`[tiles, width]`: the token in each row of each tile, or -1."""
     matrices: Ref
     """The refs of `Matrices`."""
     tiles: Ref | None
@@ -62,6 +67,8 @@ class Scratch(NamedTuple):
     """`[stages, width, depth * 64]`."""
     weights: Ref
     """`[stages, consumers * 64, depth * 64]`, or as many packed blocks."""
+    staging: Ref | None
+    """Where each consumer transposes a wide product."""
     pipeline: Pipeline
 
 
@@ -78,6 +85,7 @@ def multiply(
     tiles: Tiles | None,
     targets: jax.Array | None,
     *,
+    sources: jax.Array | None = None,
     out: jax.ShapeDtypeStruct,
     activation: Activation | None,
     tiling: Tiling,
@@ -85,16 +93,17 @@ def multiply(
 ) -> jax.Array:
     """Launch `matmul_kernel`. Returns its split-K partials, `[splits, *out.shape]`."""
     out_features, in_features = matrices.sizes
+    tiled = inputs if sources is None else sources
     config = Config(
         tiling,
         activation,
-        width=inputs.shape[1],
-        most_tiles=count_tiles(inputs, targets, out.shape[0]),
+        width=tiled.shape[1],
+        most_tiles=count_tiles(tiled, targets, out.shape[0]),
         columns=pl.cdiv(out_features, BLOCK * tiling.warpgroups),
         steps=pl.cdiv(in_features, BLOCK * tiling.depth * tiling.splits),
         backend=backend,
     )
-    operands = Inputs(inputs, matrices, tiles, targets)
+    operands = Inputs(inputs, sources, matrices, tiles, targets)
     name = f"{matrices.layout.packing.kind}_matmul" if matrices.layout else "dense_matmul"
     if activation:
         name += f"_{activation.function}"
@@ -105,12 +114,12 @@ def multiply(
         blocks=config.blocks,
         warpgroups=tiling.warpgroups + 1,
         out_type=jax.ShapeDtypeStruct((tiling.splits, *out.shape), out.dtype),
-        scratch_types=[declare_scratch(config, operands)],
+        scratch_types=[declare_scratch(config, operands, out.dtype)],
     )
     return run(operands)
 
 
-def declare_scratch(config: Config, inputs: Inputs) -> Scratch:
+def declare_scratch(config: Config, inputs: Inputs, out_dtype: jnp.dtype) -> Scratch:
     tiling = config.tiling
     dtype = inputs.tokens.dtype
     if layout := inputs.matrices.layout:
@@ -118,9 +127,11 @@ def declare_scratch(config: Config, inputs: Inputs) -> Scratch:
         weights = plgpu.SMEM((tiling.stages, tiling.warpgroups, lines, LINE), jnp.uint32)
     else:
         weights = hopper.swizzled((tiling.stages, tiling.warpgroups * BLOCK, tiling.depth * BLOCK), dtype)
+    staged = scatter.applies(config.width, out_dtype) and config.backend is Backend.HOPPER
     return Scratch(
         tokens=hopper.swizzled((tiling.stages, config.width, tiling.depth * BLOCK), dtype),
         weights=weights,
+        staging=scatter.declare_staging(tiling.warpgroups, out_dtype) if staged else None,
         pipeline=Pipeline.declare(tiling.stages, copies=2, consumers=tiling.warpgroups),
     )
 
@@ -144,11 +155,9 @@ def matmul_kernel(config: Config, inputs: Inputs, result: Ref, scratch: Scratch)
 
 
 def _work_item(config: Config, tiles: Ref | None, index: jax.Array) -> _WorkItem:
-    if tiles is None and config.most_tiles > 1:  # Blocks that run together share weights, and find them in L2.
-        column, tile_and_split = divide(index, config.most_tiles * config.tiling.splits)
-    else:
-        tile_and_split, column = divide(index, config.columns)
-    tile, split = divide(tile_and_split, config.tiling.splits)
+    band, within_band = divide(index, config.tiling.band * config.columns)
+    column, place = divide(within_band, config.tiling.band)
+    tile, split = divide(band * config.tiling.band + place, config.tiling.splits)
     group = 0 if tiles is None else tiles.groups[tile]
     return _WorkItem(tile, group, split, column)
 
@@ -163,17 +172,43 @@ def _produce(config: Config, inputs: Inputs, scratch: Scratch, index: jax.Array,
     features = scratch.tokens.shape[2]
     header = inputs.matrices.layout.header if inputs.matrices.layout else 0
 
-    @pl.loop(0, config.steps)
-    def _(step: jax.Array) -> None:
-        stage, full = scratch.pipeline.acquire(done + step)
-        rows = pl.ds(item.column * weight_rows, weight_rows)
-        start = (first_step + step) * weight_columns
-        columns = pl.ds(start + header if header else start, weight_columns)
-        plgpu.copy_gmem_to_smem(matrix.at[rows, columns], scratch.weights.at[stage], full)
-        columns = pl.ds((first_step + step) * features, features)
-        plgpu.copy_gmem_to_smem(inputs.tokens.at[tile, :, columns], scratch.tokens.at[stage], full)
+    def finish_gather(step: jax.Array | int, in_flight: int) -> None:
+        gather.wait_for_gathers(in_flight, config.backend)
+        scratch.pipeline.arrive(done + step)
 
+    def copy_item(width: int) -> None:
+        @pl.loop(0, config.steps)
+        def _(step: jax.Array) -> None:
+            stage, full = scratch.pipeline.acquire(done + step)
+            rows = pl.ds(item.column * weight_rows, weight_rows)
+            start = (first_step + step) * weight_columns
+            columns = pl.ds(start + header if header else start, weight_columns)
+            plgpu.copy_gmem_to_smem(matrix.at[rows, columns], scratch.weights.at[stage], full)
+            first_feature = (first_step + step) * features
+            if inputs.sources is None:
+                tokens = inputs.tokens.at[tile, pl.ds(0, width), pl.ds(first_feature, features)]
+                plgpu.copy_gmem_to_smem(tokens, scratch.tokens.at[stage, pl.ds(0, width)], full)
+            else:
+                sources = inputs.sources.at[item.tile]
+                gather.start_gather(inputs.tokens, sources, first_feature, scratch.tokens.at[stage], config.backend)
+                pl.when(step > 0)(functools.partial(finish_gather, step - 1, in_flight=1))
+
+    if inputs.sources is None:
+        _at_narrowest_width(config, inputs.tiles, item.tile, copy_item)
+    else:
+        copy_item(config.width)
+        finish_gather(config.steps - 1, in_flight=0)
     return done + config.steps
+
+
+def _at_narrowest_width(config: Config, tiles: Ref | None, tile: jax.Array, body: Callable[[int], None]) -> None:
+    """Run `body` at the narrowest of the tiling's widths that holds the tile's tokens."""
+    narrower = config.tiling.narrower
+    if not narrower or tiles is None or tiles.counts is None:
+        body(config.width)
+        return
+    too_narrow = sum((tiles.counts[tile] > width).astype(jnp.int32) for width in narrower)
+    lax.switch(too_narrow, [functools.partial(body, width) for width in (*narrower, config.width)])
 
 
 def _consume(
@@ -185,17 +220,10 @@ def _consume(
     index: jax.Array,
     done: jax.Array,
 ) -> jax.Array:
-    """Compute this warpgroup's outputs of a work item, at the narrowest width that holds the tile's tokens."""
+    """Compute this warpgroup's outputs of a work item."""
     item = _work_item(config, inputs.tiles, index)
     compute = functools.partial(_compute_item, config, inputs, result, scratch, warpgroup, item, done)
-    counts = None if inputs.tiles is None else inputs.tiles.counts
-    narrower = config.tiling.narrower
-    if narrower and counts is not None:
-        too_narrow = sum((counts[item.tile] > width).astype(jnp.int32) for width in narrower)
-        branches = [functools.partial(compute, width) for width in (*narrower, config.width)]
-        lax.switch(too_narrow, branches)
-    else:
-        compute(config.width)
+    _at_narrowest_width(config, inputs.tiles, item.tile, compute)
     return done + config.steps
 
 
@@ -234,8 +262,6 @@ def _compute_item(
     main_loop = functools.partial(_main_loop, config, scratch, layout, warpgroup, done)
     product = pl.run_scoped(main_loop, plgpu.ACC((BLOCK, width), jnp.float32))
 
-    if rows is None:
-        rows = _load_targets(config, inputs.targets, item.tile, width)
     if layout:
         product *= expansion.remaining_factor(layout)
     if row_scales is not None:
@@ -243,7 +269,19 @@ def _compute_item(
     if bias is not None:
         bias *= (item.split == 0).astype(jnp.float32)  # One split alone adds it.
         product += along_rows(bias, product)
-    store = functools.partial(_activate_and_store, config, result.at[item.split], product, rows, block)
+
+    def store() -> None:
+        gated = config.activation is not None and config.activation.gated
+        values = _activated(config, product).astype(result.dtype)
+        start = block * (BLOCK // 2 if gated else BLOCK)
+        partial = result.at[item.split]
+        if scratch.staging is not None and scatter.applies(width, result.dtype):
+            targets = item.tile * config.width if inputs.targets is None else inputs.targets.at[item.tile]
+            scatter.store_transposed(partial, targets, start, values, scratch.staging.at[warpgroup], upper_only=gated)
+        else:
+            targets = _load_targets(config, inputs.targets, item.tile, width) if rows is None else rows
+            store_columns(partial, targets, start, values, config.backend, upper_only=gated)
+
     if exists is None:
         store()
     else:
@@ -283,12 +321,8 @@ def _load_targets(config: Config, targets: Ref | None, tile: jax.Array, width: i
     return plgpu.load(targets.at[tile, pl.ds(0, width)], layout=hopper.PER_COLUMN, optimized=False)
 
 
-def _activate_and_store(config: Config, result: Ref, product: jax.Array, rows: jax.Array, block: jax.Array) -> None:
-    """Scatter `[64, width]` to `rows`. A gated activation makes 32 outputs from 64 interleaved gates and ups."""
-    activation = config.activation
-    gated = activation is not None and activation.gated
-    if activation:
-        up = swap_halves(product, config.backend) if gated else None
-        product = activation(product, up)
-    start = block * (BLOCK // 2 if gated else BLOCK)
-    store_columns(result, rows, start, product.astype(result.dtype), config.backend, upper_only=gated)
+def _activated(config: Config, product: jax.Array) -> jax.Array:
+    """A gated activation leaves its 32 outputs in the gates' rows: the first 8 of every 16."""
+    if not config.activation:
+        return product
+    return config.activation(product, swap_halves(product, config.backend) if config.activation.gated else None)

@@ -9,12 +9,11 @@ from jax import lax
 from pallas_kernels.hopper import MMA_DTYPES, Backend
 from pallas_kernels.matmul import hopper, packed
 from pallas_kernels.matmul.problem import ALIGNMENT, Activation, Matrices, activate, count_outputs, pad_columns
-from pallas_kernels.matmul.tiling import Tiling, choose_dense_tiling
+from pallas_kernels.matmul.tiling import Tiling, choose_dense_tiling, count_dense_tiles
 from pallas_kernels.packing import Packing
 from pallas_kernels.partial_sums import PartialSums
 
 MOST_STREAMED_TOKENS = 64
-_WIDEST_TILE = 128
 _MOST_UNPACKED_VALUES = 2**26
 """XLA expands a larger matrix in parts."""
 
@@ -60,7 +59,7 @@ def linear(
         return PartialSums(_epilogue(product, bias, activation)[None])
     matrices = jax.tree.map(lambda array: array[None], Matrices(weight, bias, packing))
     padded_outputs, padded_inputs = matrices.sizes
-    tiles = -(-tokens // _WIDEST_TILE)
+    tiles = count_dense_tiles(tokens, padded_outputs)
     rows = tokens + -tokens % (8 * tiles)
     inputs = jnp.pad(inputs, ((0, rows - tokens), (0, 0)))
     if packing:

@@ -56,6 +56,11 @@ def pad_columns(array: jax.Array, size: int) -> jax.Array:
     return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, missing)]) if missing else array
 
 
+def gathered(tokens: jax.Array, sources: jax.Array) -> jax.Array:
+    """`[tiles, width, in]`. A row with a negative source gets any token."""
+    return tokens.at[jnp.maximum(sources, 0)].get(mode="promise_in_bounds")
+
+
 def count_tiles(inputs: jax.Array, targets: jax.Array | None, rows: int) -> int:
     """How many there is room for, in a result of `rows` rows."""
     return rows // inputs.shape[1] if targets is None else len(targets)

@@ -1,7 +1,7 @@
 """Fits the matmul kernel's tuned tiles to a problem's shape and to shared memory."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jax.experimental import pallas as pl
 
@@ -9,13 +9,18 @@ from pallas_kernels.hopper import RESERVED_SHARED_MEMORY, SHARED_MEMORY, largest
 from pallas_kernels.matmul.mxfp4 import BLOCK
 from pallas_kernels.matmul.packed import LINE
 from pallas_kernels.matmul.problem import Matrices
+from pallas_kernels.matmul.scatter import STAGING_BYTES
 from pallas_kernels.packing import MXFP4
 from pallas_kernels.tuning import tuned
 
 _FEWEST_STAGES = 3
 _MOST_STAGES = 8
+_MOST_SPLITS = 8
 _LONGEST_COPY = 256
 """What TMA can take along one axis."""
+_NARROWER = (32, 64, 128)
+_BAND_TOKENS = 1024
+"""The L2 cache keeps this many while the weights stream past."""
 _ITEM_OVERHEAD = 8
 """The start and the epilogue of a work item, in blocks of inputs."""
 
@@ -34,14 +39,18 @@ class Tiling:
     """Split-K: the inputs are divided into this many parts, and each makes one partial of the result."""
     reuse_registers: bool = False
     """A block of weights is expanded only when the one two before it is done with."""
+    band: int = 1
+    """Tiles that run together, across all outputs, and so share each read of the weights."""
+    waves: int = 1
+    """The grid has this many times the blocks that fit at once, so the GPU hands out work as blocks finish."""
 
 
 def choose_tiling(matrices: Matrices, width: int, *, tiles: int, split: bool) -> Tiling:
     outputs, inputs = _in_blocks(matrices)
     best = tuned("expert_matmul", width=width)
-    narrower = (width // 2,) if width >= 64 else ()
+    narrower = tuple(each for each in _NARROWER if each < width < 3 * each)
     if matrices.layout and matrices.layout.packing != MXFP4:
-        return _packed_tiling(matrices, width, tiles, best["splits"] if split else 1, narrower)
+        return replace(_packed_tiling(matrices, width, tiles, best["splits"] if split else 1), narrower=narrower)
     warpgroups = largest_divisor(outputs, best["warpgroups"])
     blocks = 1 if warpgroups == best["warpgroups"] or width > 64 else 2
     splits = 1
@@ -52,9 +61,17 @@ def choose_tiling(matrices: Matrices, width: int, *, tiles: int, split: bool) ->
     return Tiling(warpgroups, depth, stages, blocks, narrower, splits)
 
 
+def count_dense_tiles(tokens: int, outputs: int) -> int:
+    """Tiles of 256 tokens expand each weight half as often as tiles of 128, but make fewer work items."""
+    wide_tiles = pl.cdiv(tokens, 256)
+    fills_the_chip = wide_tiles * pl.cdiv(outputs, 2 * BLOCK) >= 2 * multiprocessors.value
+    return wide_tiles if fills_the_chip else pl.cdiv(tokens, 128)
+
+
 def choose_dense_tiling(matrices: Matrices, width: int, *, tiles: int = 1, split: bool) -> Tiling:
     if matrices.layout:
-        return _packed_tiling(matrices, width, tiles, tuned("packed_matmul", width=width)["splits"] if split else 1)
+        tiling = _packed_tiling(matrices, width, tiles, _MOST_SPLITS if split else 1)
+        return replace(tiling, band=largest_divisor(tiles, _BAND_TOKENS // width))
     outputs, inputs = _in_blocks(matrices)
     best = tuned("dense_matmul", outputs=matrices.sizes[0])
     warpgroups = 1
@@ -67,12 +84,11 @@ def choose_dense_tiling(matrices: Matrices, width: int, *, tiles: int = 1, split
     return Tiling(warpgroups, depth, stages, blocks, splits=splits)
 
 
-def _packed_tiling(
-    matrices: Matrices, width: int, tiles: int, most_splits: int, narrower: tuple[int, ...] = ()
-) -> Tiling:
-    """Expanding weights keeps a multiprocessor busy, so each gets one block, and as nearly equal a share as can be."""
+def _packed_tiling(matrices: Matrices, width: int, tiles: int, most_splits: int) -> Tiling:
+    """Expanding weights keeps a multiprocessor busy, so each gets as nearly equal a share as can be."""
+    assert matrices.layout
     outputs, inputs = _in_blocks(matrices)
-    best = tuned("packed_matmul", width=width)
+    best = tuned("packed_matmul", width=width, tiles=tiles, bits=matrices.layout.packing.bits)
 
     def cost(choice: tuple[int, int]) -> int:
         """Consumers hide each other's latency, so each adds less time than the first takes."""
@@ -80,11 +96,12 @@ def _packed_tiling(
         waves = pl.cdiv(tiles * splits * pl.cdiv(outputs, warpgroups), multiprocessors.value)
         return waves * (pl.cdiv(inputs, splits) + _ITEM_OVERHEAD) * (warpgroups + 1)
 
-    most_splits = max(1, min(most_splits, inputs // best["depth"]))
+    most_splits = max(1, min(most_splits, best["splits"], inputs // best["depth"]))
     choices = itertools.product(range(1, most_splits + 1), range(1, min(best["warpgroups"], outputs) + 1))
     splits, warpgroups = min(choices, key=cost)
-    depth, stages = _depth_and_stages(matrices, width, warpgroups, 1, splits, best)
-    return Tiling(warpgroups, depth, stages, 1, narrower, splits, reuse_registers=True)
+    blocks = best.get("blocks", 1)
+    depth, stages = _depth_and_stages(matrices, width, warpgroups, blocks, splits, best)
+    return Tiling(warpgroups, depth, stages, blocks, splits=splits, reuse_registers=True, waves=best.get("waves", 1))
 
 
 def _depth_and_stages(
@@ -94,7 +111,8 @@ def _depth_and_stages(
     slab = layout.blocks if layout else 1
     weight_bytes = layout.lines * LINE * 4 // slab if layout else BLOCK * BLOCK * 2
     token_bytes = width * BLOCK * 2
-    room = (SHARED_MEMORY // blocks - RESERVED_SHARED_MEMORY) // (warpgroups * weight_bytes + token_bytes)
+    reserved = RESERVED_SHARED_MEMORY + (warpgroups * STAGING_BYTES if width >= 64 else 0)
+    room = (SHARED_MEMORY // blocks - reserved) // (warpgroups * weight_bytes + token_bytes)
     _, inputs = _in_blocks(matrices)
     inputs_per_split = pl.cdiv(inputs, splits)
 

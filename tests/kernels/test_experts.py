@@ -142,7 +142,7 @@ def test_ungated_float16(backend):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("storage", ["mxfp4", "bfloat16"])
-@pytest.mark.parametrize("tokens", [24, 3000])
+@pytest.mark.parametrize("tokens", [24, 200, 1000, 3000])
 def test_thousands_of_routes(storage, tokens):
     check_experts(Backend.HOPPER, storage, spread(tokens, 32, 4), experts=32, hidden=576, width=384)
 

@@ -186,6 +186,11 @@ def test_experts_whose_width_is_half_a_group(backend):
 
 
 @pytest.mark.slow
+def test_tiles_run_in_bands(backend):
+    check_projection(backend, "fp8-128-bf16", 512, 128, 256, tiling=Tiling(1, 2, 2, splits=2, band=2))
+
+
+@pytest.mark.slow
 @needs_cuda_compiler
 @pytest.mark.parametrize(("name", "tokens"), [("fp8-128", 4096), ("int4-128-zeros", 1), ("nvfp4", 8)])
 def test_a_projection_compiles_to_one_kernel_for_an_h100(name, tokens):
@@ -206,8 +211,9 @@ def test_a_projection_at_full_width(name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["fp8-128", "int4-128-zeros", "nvfp4"])
-def test_prefill_at_full_width(name):
-    check_projection(Backend.HOPPER, name, 1000, 5120, 5120, gated=True)
+@pytest.mark.parametrize("tokens", [1000, 2048])
+def test_prefill_at_full_width(name, tokens):
+    check_projection(Backend.HOPPER, name, tokens, 5120, 5120, gated=True)
 
 
 @pytest.mark.gpu

@@ -57,7 +57,7 @@ def test_a_lone_token_that_is_padding_meets_no_expert(backend):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("tokens", "experts"), [(8, 32), (32, 128), (300, 32)])
+@pytest.mark.parametrize(("tokens", "experts"), [(8, 32), (32, 128), (40, 16), (300, 32)])
 def test_each_live_token_meets_its_best_experts(tokens, experts, backend):
     logits = np.random.default_rng(0).normal(size=(tokens, experts))
     live = np.arange(tokens) % 5 != 3
@@ -92,6 +92,7 @@ DEEPSEEK_V3 = Router(8, sigmoid=True, scale=2.5, groups=Groups(8, 4, 2))
         slow(MANY_EXPERTS, 512, 1),
         slow(MANY_EXPERTS, 512, 5),
         slow(DEEPSEEK_V3, 256, 1),
+        slow(DEEPSEEK_V3, 64, 37),
         slow(Router(6, groups=Groups(8, 3, 1)), 160, 8),
         slow(Router(3, sigmoid=True, groups=Groups(3, 2, 5)), 24, 3),
         pytest.param(MANY_EXPERTS, 512, 32, marks=pytest.mark.gpu),
