@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from compiler.lower.program import Program
     from compiler.model import Model
     from compiler.ops.recurrence import Recurrence
-    from compiler.tools.profile.tables import compare
+    from compiler.tools.profile.comparison import compare
 
 __version__ = "0.1.0"
 
@@ -42,7 +42,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "compare": "tools.profile.tables",
+    "compare": "tools.profile.comparison",
     "compile": "api",
     "explain": "api",
     "lower": "api",

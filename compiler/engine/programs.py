@@ -84,7 +84,8 @@ class Programs:
 
     def __getitem__(self, key: Key) -> jax.stages.Compiled:
         if key not in self._compiled:
-            self._finish(key, self._lower(key))
+            with jax.profiler.TraceAnnotation("compile"):
+                self._finish(key, self._lower(key))
         return self._compiled[key]
 
     def launch(self, key: Key, *arguments: Any) -> Any:

@@ -13,7 +13,7 @@ from compiler.ops.keep_sampled import KeepSampled
 def node_costs(
     program: Program, step: Sequence[Chunks], experts_per_layer: float | None = None, *, every_logit: bool = False
 ) -> Iterator[tuple[str, Node, Cost]]:
-    """By spec path, on one device. Without `experts_per_layer`, routing is taken to be even."""
+    """Each node with its block's path, on one device. Without `experts_per_layer`, routing is taken to be even."""
     tokens = sum(chunks.tokens * chunks.times for chunks in step)
     itemsize = program.options.dtype.itemsize
     graph = program.graph if all(chunks.tokens == 1 for chunks in step) else program._prefill_graph
@@ -33,7 +33,7 @@ def node_costs(
                 mesh=program.graph.mesh,
                 experts_per_layer=experts_per_layer,
             )
-            yield f"{path}.{node.owner}", node, node.op.cost(node, work)
+            yield path, node, node.op.cost(node, work)
 
 
 def least_seconds(

@@ -60,3 +60,4 @@ def test_an_old_profile_compares_with_a_new_one(tmp_path):
         model.generate([[1, 2, 3]], compiler.Sampling(max_tokens=2))
     text = compiler.compare(HERE / "profile", tmp_path / "profile")
     assert re.search(r"layers\.0\.mlp +5,232\.3 +(?!0\.0)", text)
+    assert "Warning: the first report does not record its work" in text

@@ -12,7 +12,8 @@ from compiler.errors import RequestError, SpecError
 from compiler.spec import literal_spec, load_spec
 from compiler.tools.bench import as_table
 from compiler.tools.check import check
-from compiler.tools.profile.tables import as_text, compare
+from compiler.tools.profile.comparison import compare
+from compiler.tools.profile.tables import as_text
 from tests.spec.test_families import LLAMA
 from tests.spec.test_language import SPEC
 
@@ -147,8 +148,11 @@ def test_errors_escape_keys_and_values(sources, config, text):
 def test_reports_escape_names(tmp_path):
     rates = dict.fromkeys(("seconds", "share", "bytes_per_second", "flops_per_second", "share_of_limit"), 1)
     totals = dict.fromkeys(("steps", "seconds_per_step", "attributed", "idle_seconds_per_step"), 1)
-    phase = totals | {"kinds": [], "nodes": [rates | {"name": HOSTILE}]}
+    rows = [rates | {"name": HOSTILE, "seconds_to_gain": 1}]
+    phase = totals | dict.fromkeys(("kinds", "nodes", "equations"), rows) | {"gains": [HOSTILE], "idle": {}}
     report = {"spec": HOSTILE, "device": "cpu", "phases": {"decode": phase}}
+    report |= {part: {HOSTILE: HOSTILE} for part in ("model", "work", "options", "versions")}
+    report["memory"] = {"kinds": {}, "allocator_peak": None}
     assert is_safe(as_text(report))
     (tmp_path / "report.json").write_text(json.dumps(report | {"device": HOSTILE, "phases": {HOSTILE: phase}}))
     assert is_safe(compare(tmp_path, tmp_path))

@@ -1,13 +1,13 @@
 import gzip
 import json
+import re
 
 import jax
 import pytest
 
 import compiler
-from compiler.tools.profile import attribute
-from compiler.tools.profile.schedule import read_schedule
-from tests.h100 import compile_for_h100, needs_cuda_compiler
+from compiler.tools.profile import capture
+from compiler.tools.profile.trace import Trace
 
 SPEC = """
 version: 1
@@ -57,57 +57,84 @@ def test_time_goes_to_spec_paths_in_each_phase(profiles):
     assert mlp["flops_per_second"] * mlp["seconds"] == pytest.approx(2 * 3 * 64 * 64)
 
 
+def test_rows_have_the_specs_names_and_list_their_kernels(profiles):
+    decode = profiles[1][1].report["phases"]["decode"]
+    kinds = {row["name"]: row for row in decode["kinds"]}
+    assert {"attention.qkv", "attention.attend", "attention.out", "mlp.down", "lm_head"} <= set(kinds)
+    assert kinds["mlp.down"]["bytes"] == 2 * 64 * 64 * 4
+    assert "layers.1.attention.qkv" in [row["name"] for row in decode["equations"]]
+    for row in decode["kinds"]:
+        assert sum(kernel["seconds"] for kernel in row["kernels"]) == pytest.approx(row["seconds"])
+    assert sum(kernel["count"] * bool(kernel["instructions"]) for kernel in kinds["mlp.down"]["kernels"]) >= 2
+    to_gain = {name: max(row["seconds"] * (1 - row["share_of_limit"]), 0) for name, row in kinds.items()}
+    assert decode["gains"] == sorted(to_gain, key=to_gain.get, reverse=True)[:5]
+
+
+def test_a_report_records_the_run_and_its_memory(profiles):
+    report = profiles[0][1].report
+    assert report["work"] == {"requests": 1, "tokens_in": 24, "tokens_out": 5, "most_rows": 1, "sampling": "plain"}
+    assert (report["options"]["kernels"], report["options"]["prefix_cache"]) == ("xla", False)
+    assert report["versions"]["jax"] == jax.__version__
+    parameters = 2 * 50 * 64 + 7 * 64 * 64
+    assert report["model"]["parameters"] == parameters
+    memory = report["memory"]["kinds"]
+    assert (memory["weights"], memory["recurrent state"]) == (4 * parameters, 0)
+    assert min(memory["KV cache"], memory["sampler"], memory["scratch"]) > 0
+
+
+def test_the_first_step_waits_for_the_compiler(profiles):
+    prefill = profiles[0][1].report["phases"]["prefill"]
+    assert next(iter(prefill["idle"])) == "host compiles"
+    assert {"step", "compile"} <= {each["activity"] for each in prefill["host_timeline"]}
+    assert sum(gap["seconds"] for gap in prefill["idle_timeline"]) == pytest.approx(prefill["idle_seconds_per_step"])
+
+
+def test_a_node_keeps_its_colour_between_reports(profiles):
+    swatch = re.compile(r'<i style="background: ([^"]+)"></i>mlp\.down<')
+    colours = [swatch.findall((folder / "report.html").read_text()) for folder, _ in profiles]
+    assert all(colours) and len({*colours[0], *colours[1]}) == 1
+
+
+def test_a_comparison_gives_percentages_and_says_what_else_differs(profiles, tmp_path):
+    report = json.loads((profiles[0][0] / "report.json").read_text())
+    for row in report["phases"]["decode"]["nodes"]:
+        row["seconds"] *= 1.25
+    report["device"] = "another"
+    report["work"]["requests"] = 8
+    (tmp_path / "report.json").write_text(json.dumps(report))
+    text = compiler.compare(profiles[0][0], tmp_path)
+    assert re.search(r"layers\.0\.mlp .* \+25\.0%", text)
+    assert re.findall("Warning: (.*)", text) == ["the devices differ.", "work.requests was 1, and is 8."]
+
+
 def test_the_trace_names_spec_paths_and_the_hosts_work(profiles):
     [trace] = profiles[0][0].glob("plugins/profile/*/perfetto_trace.json.gz")
     names = {event.get("name") for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]}
-    assert {"schedule", "collect", "step", "layers.0.mlp"} <= names
+    assert {"schedule", "collect", "step", "layers.0.mlp.down"} <= names
 
 
 def test_text_from_a_spec_stays_text(profiles):
     folder, profile = profiles[0]
     page = (folder / "report.html").read_text()
-    assert "<script" not in page and "&lt;script&gt;" in page and "http" not in page
+    assert page.count("<script") == 1 and "&lt;script&gt;" in page and "://" not in page
     assert "<script>alert('[red]')</script>" in str(profile)
 
 
 def test_two_profiles_compare_node_by_node(profiles, tmp_path):
     lines = compiler.compare(profiles[0][0], profiles[1][0]).splitlines()
     added = [line.split()[1:] for line in lines if line.split()[:1] == ["layers.1.mlp"]]
-    assert [(before, change) for before, _, change in added] == [("0.0", f"+{after}") for _, after, _ in added] != []
+    assert added == [["0.0", after, f"+{after}", "new"] for _, after, *_ in added] != []
+    assert [line for line in lines if "model.layers" in line] == ["Warning: model.layers was 1, and is 2."]
+    assert "Warning" not in compiler.compare(profiles[0][0], profiles[0][0])
     with pytest.raises(compiler.RequestError, match="not a profile's report"):
         compiler.compare(profiles[0][0], tmp_path)
 
 
 def test_a_trace_without_device_work_is_reported(profiles, tmp_path, monkeypatch):
     model = compiler.compile(profiles[0][0].parent / "spec.yaml", "random", kernels="xla", kv_pages=4)
-    monkeypatch.setattr(attribute, "read_events", lambda *_: [])
+    monkeypatch.setattr(capture, "read_trace", lambda *_: Trace([], []))
     with pytest.warns(UserWarning, match="none of the device's work"), model.profile(tmp_path):
         model.logits([1])
-
-
-@pytest.mark.slow
-@needs_cuda_compiler
-def test_kernels_without_scopes_are_attributed_by_their_order(tiny_gpt_oss):
-    """As in a CUDA graph: fusions share names, one launch is lost, and there are copies and strangers in between."""
-    program = compiler.lower(tiny_gpt_oss, kernels="pallas", kv_pages=8, max_sequences=1)
-    arguments = program.abstract_weights, program.abstract_kv, program.batch([[1]])
-    schedule = read_schedule(compile_for_h100(program.step, *arguments, donate=1).as_text())
-    attention = [each.scope.split("/")[1] for each in schedule.launches if each.family == "decode_attention"]
-    assert attention == [f"layers.{index}" for index in range(4)]
-
-    truth = []
-    for launch in range(3):
-        truth.append(("MemcpyH2D", None))
-        for each in schedule.launches[launch == 1 :]:
-            kernel = f"{each.family}_mosaic_gpu_kernel" if "mpmd" in each.name else f"{each.family}_7"
-            truth.append((kernel, (launch, each.scope)))
-        truth.append(("someone_elses_kernel", None))
-    events = [attribute.Event(index, 1, kernel) for index, (kernel, _) in enumerate(truth)]
-    found = attribute.by_order(events, ["step"] * 3, {"step": schedule})
-    pairs = zip(truth, found, strict=True)
-    mosaic = [(expected, each[1:]) for (kernel, expected), each in pairs if "mosaic" in kernel]
-    assert len(mosaic) > 90
-    assert all(expected == actual for expected, actual in mosaic)
 
 
 @pytest.mark.gpu

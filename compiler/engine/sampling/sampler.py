@@ -72,7 +72,8 @@ class Sampler:
         scores = given.logits
         cutoffs = self._no_cutoffs[rows]
         if "adjust" in step.stages:
-            self._set_masks(step)
+            with jax.profiler.TraceAnnotation("grammar"):
+                self._set_masks(step)
             scores, self._adjustments = self._launch(SamplerKey("adjust", rows), given, self.last, self._adjustments)
         if "top_k" in step.stages:
             cutoffs = self._launch(SamplerKey("top_k", rows), scores, cutoffs, given.metadata)

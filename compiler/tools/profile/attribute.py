@@ -1,51 +1,28 @@
-"""Finds the instruction behind each event of a trace.
+"""Finds the launch and the instruction behind each event of a trace.
 
-Most events name theirs. A kernel inside a CUDA graph does not, but kernels run in the order of the program's
-schedule, and the engine logs which programs it launched: so the nth kernel of a name is the nth such launch.
+Most events name their instruction. A kernel inside a CUDA graph does not, but the engine logs which programs it
+launched, and each program's schedule says which kernels it runs, in what order.
 """
 
-from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import jax
+from compiler.tools.profile.schedule import COPY, LIBRARY, Instruction, Schedule
+from compiler.tools.profile.trace import Event
 
-from compiler.tools.profile.schedule import LIBRARY, Schedule, family_of
-
-_DRIFT = 24  # A graph may reorder independent kernels, by fewer places than this.
-_COPIES = ("Memcpy", "Memset")
-
-
-class Event(NamedTuple):
-    start: float
-    seconds: float
-    name: str
-    module: str = ""
-    instruction: str = ""
+_DRIFT = 24
+"""A graph may reorder independent kernels, by fewer places than this."""
+_COPIES = re.compile("mem(cpy|set)", re.IGNORECASE)
+_SECOND_KERNELS = re.compile("splitKreduce|RadixSort")
+"""Of library calls that launch several."""
 
 
 class Attributed(NamedTuple):
     event: Event
     launch: int | None
-    """Its place in the log of launched programs."""
-    scope: str
-
-
-def read_events(trace: Path, ordinal: int) -> list[Event]:
-    """One device's work, in order. On a CPU that is the host's events that name an instruction."""
-    planes = list(jax.profiler.ProfileData.from_file(str(trace)).planes)
-    own = (plane for plane in planes if plane.name == f"/device:GPU:{ordinal}")
-    streams = [line for plane in own for line in plane.lines if line.name.startswith("Stream")]
-    events = []
-    for line in streams or [line for plane in planes for line in plane.lines]:
-        for event in line.events:
-            stats = dict(event.stats)
-            on_this_cpu = "hlo_op" in stats and stats.get("device_ordinal", ordinal) == ordinal
-            if streams or (on_this_cpu and not event.name.startswith("end:")):
-                source = str(stats.get("hlo_module", "")).removeprefix("jit_"), str(stats.get("hlo_op", ""))
-                events.append(Event(event.start_ns / 1e9, event.duration_ns / 1e9, event.name, *source))
-    return sorted(events)
+    """Its place in the log of launched programs. None for the work of others."""
+    instruction: Instruction | None
 
 
 def by_name(events: Sequence[Event], log: Sequence[str], schedules: Mapping[str, Schedule]) -> Iterator[Attributed]:
@@ -53,28 +30,72 @@ def by_name(events: Sequence[Event], log: Sequence[str], schedules: Mapping[str,
     launch = 0
     for event in events:
         if event.module not in schedules:
-            yield Attributed(event, None, "")
+            yield Attributed(event, None, None)
         elif instruction := schedules[event.module].by_name.get(event.instruction):
             launch = next((index for index in range(launch, len(log)) if log[index] == event.module), launch)
-            yield Attributed(event, launch, instruction.scope)
+            yield Attributed(event, launch, instruction)
 
 
-def by_order(events: Sequence[Event], log: Sequence[str], schedules: Mapping[str, Schedule]) -> Iterator[Attributed]:
-    """For the GPU. A launch that left no event is passed over, so one mismatch does not shift all that follow."""
-    expected: dict[str | None, deque[tuple[int, int, str]]] = defaultdict(deque)
-    launches = ((launch, each) for launch, name in enumerate(log) for each in schedules[name].launches)
-    for place, (launch, instruction) in enumerate(launches):
-        expected[instruction.family].append((place, launch, instruction.scope))
-    reached, last = 0, Attributed(Event(0, 0, ""), None, "")
+def by_schedule(events: Sequence[Event], log: Sequence[str], schedules: Mapping[str, Schedule]) -> Iterator[Attributed]:
+    """For the GPU. Each launch is matched on its own, so a lost event or a stranger's kernel shifts no other."""
+    if not log:
+        return
+    launch = 0
+    cursor = _Cursor(schedules[log[0]])
     for event in events:
-        known = event.module in schedules and schedules[event.module].by_name.get(event.instruction)
-        family = known.family if known else family_of(event.name)
-        queue = expected[family if family in expected else LIBRARY]
-        while queue and queue[0][0] < reached - _DRIFT:
-            queue.popleft()
-        if queue and queue[0][0] <= reached + _DRIFT and not event.name.startswith(_COPIES):
-            place, launch, scope = queue.popleft()
-            reached, last = max(reached, place), Attributed(event, launch, known.scope if known else scope)
-            yield last
-        else:
-            yield Attributed(event, last.launch, known.scope if known else "")
+        if event.module not in schedules:
+            yield Attributed(event, None, None)
+            continue
+        instruction = cursor.match(event) if event.module == log[launch] else None
+        if event.module != log[launch] or (instruction is None and cursor.is_near_the_end):
+            later = next((index for index in range(launch + 1, len(log)) if log[index] == event.module), None)
+            following = _Cursor(schedules[event.module])
+            instruction = following.match(event)
+            if later is not None and (instruction or event.module != log[launch]):
+                launch, cursor = later, following
+        yield Attributed(event, launch, schedules[event.module].by_name.get(event.instruction, instruction))
+
+
+def without_overlap(events: Iterable[Event]) -> Iterator[Event]:
+    """A GPU starts a kernel while the one before it runs, and it then waits. That time is not its own."""
+    reached = 0.0
+    for event in events:
+        start = min(max(event.start, reached), event.end)
+        yield event._replace(start=start, seconds=event.end - start)
+        reached = max(reached, event.end)
+
+
+class _Cursor:
+    """How far one launch has come in its schedule."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+        self._matched: set[int] = set()
+        self._reached = 0
+        self._last: Instruction | None = None
+
+    @property
+    def is_near_the_end(self) -> bool:
+        return self._reached + _DRIFT >= len(self._schedule.launches)
+
+    def match(self, event: Event) -> Instruction | None:
+        """The first instruction nearby that would launch such a kernel, and has not yet."""
+        launches = self._schedule.launches
+        named = self._schedule.by_name.get(event.instruction)
+        if named is None and _SECOND_KERNELS.search(event.name) and self._last and self._last.kernel == LIBRARY:
+            return self._last
+        kernel = COPY if _COPIES.match(event.name) else self._schedule.kernel_named(event.name)
+        nearby = range(max(self._reached - _DRIFT, 0), min(self._reached + _DRIFT, len(launches)))
+        fitting = [each for each in nearby if (launches[each] is named if named else launches[each].kernel == kernel)]
+        place = next((each for each in fitting if each not in self._matched), None)
+        # A loop whose length the HLO does not know runs its instructions again.
+        again = [each for each in fitting if launches[each].repeats and each in self._matched]
+        if again and (place is None or place > self._reached + 1):
+            return launches[again[-1]]
+        if place is None:
+            return self._last if named is not None and named is self._last else None
+        self._matched.add(place)
+        if kernel != COPY:  # XLA leaves many copies out, so one may have been matched too far ahead.
+            self._reached = max(self._reached, place)
+            self._last = launches[place]
+        return launches[place]

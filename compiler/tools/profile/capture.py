@@ -1,6 +1,8 @@
 """Traces a model's calls, and writes the report beside the trace."""
 
+import functools
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,13 +14,17 @@ from compiler.engine.step import Step
 from compiler.errors import RequestError, warn
 from compiler.lifecycle import refuse_fork
 from compiler.lower.program import Program
+from compiler.state.rows import Bucket
 from compiler.tools.limits import device_limits
 from compiler.tools.profile import attribute
 from compiler.tools.profile.page import render_page
 from compiler.tools.profile.perfetto import add_spec_track
-from compiler.tools.profile.report import locate, phase_of, report_phases
+from compiler.tools.profile.places import Places
+from compiler.tools.profile.record import describe_run, memory_by_kind
+from compiler.tools.profile.report import Located, report_phases
 from compiler.tools.profile.schedule import read_schedule
 from compiler.tools.profile.tables import REPORT_FILE, as_text
+from compiler.tools.profile.trace import Event, read_trace
 
 
 class Profile:
@@ -44,7 +50,6 @@ class Profile:
         except RuntimeError as error:
             raise RequestError(f"cannot start a profile: {error}") from None
         self._loop.between_steps(lambda: self._log_to(self._log))
-        self._before = self._engine.counters.copy()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -66,37 +71,53 @@ class Profile:
 
     def _analyse(self) -> dict[str, Any]:
         programs = self._engine.runner.programs
-        counted = self._engine.counters - self._before
-        keys: list[Key] = []
         steps: list[Step] = []
-        step = Step()
+        launches: list[tuple[Key, int]] = []
         for entry in self._log:
             if isinstance(entry, Step):
-                step = entry
-            elif step.rows:
-                keys.append(entry)
-                steps.append(step)
+                steps.append(entry)
+            elif steps:
+                launches.append((entry, len(steps) - 1))
         if not steps:
             warn("the model ran no step inside the profile, so its report is empty")
-        schedules = {name_of(key): read_schedule(programs[key].as_text() or "") for key in set(keys)}
-        trace = max(self._folder.glob("plugins/profile/*/*.xplane.pb"), key=lambda path: path.stat().st_mtime)
+        file = max(self._folder.glob("plugins/profile/*/*.xplane.pb"), key=lambda path: path.stat().st_mtime)
         on_gpu = self._device.platform == "gpu"
-        match = attribute.by_order if on_gpu else attribute.by_name
-        ordinal = self._device.local_hardware_id if on_gpu else self._device.id
-        traced = attribute.read_events(trace, ordinal)
-        if steps and not traced:
+        trace = read_trace(file, self._device.local_hardware_id if on_gpu else self._device.id)
+        if steps and not trace.device:
             warn(
                 "the trace holds none of the device's work, so the report is empty; on a GPU the profiler needs "
                 "CUPTI, some free memory, and no other profiler"
             )
-        events = locate(self._program, match(traced, list(map(name_of, keys)), schedules))
-        add_spec_track(trace.with_name("perfetto_trace.json.gz"), ((place.path, each.event) for place, each in events))
-        only_decode = all(phase_of(each) == "decode" for each in steps)
-        experts = counted["experts_touched"] / max(counted["expert_layers"], 1) if only_decode else 0
+        kernels: list[list[Located]] = [[] for _ in steps]
+        step = 0
+        for launch, located in self._locate(trace.device, [key for key, _ in launches]) if launches else ():
+            if launch is not None:
+                _, step = launches[launch]
+            kernels[step].append(located)
+        paths = ((place.path, event) for own in kernels for event, place in own)
+        add_spec_track(file.with_name("perfetto_trace.json.gz"), paths)
         return {
             "spec": self._program.spec.name,
             "device": self._device.device_kind,
+            **describe_run(self._program, steps, self._device),
+            "memory": memory_by_kind(self._program, (programs[key] for key in dict(launches)), self._device),
             "limits": self._limits._asdict(),
             "limits_source": self._limits_source,
-            "phases": report_phases(self._program, steps, events, self._limits, experts),
+            "phases": report_phases(self._program, list(zip(steps, kernels, strict=True)), trace.host, self._limits),
         }
+
+    def _locate(self, events: list[Event], keys: list[Key]) -> Iterator[tuple[int | None, Located]]:
+        """Each event, with its place in `keys`, the log of launched programs."""
+        programs = self._engine.runner.programs
+        schedules = {name_of(key): read_schedule(programs[key].as_text() or "") for key in set(keys)}
+        buckets = {getattr(key, "bucket", key) for key in keys}
+        places = Places(self._program._plan(bucket) for bucket in buckets if isinstance(bucket, Bucket))
+        place_of = functools.cache(places.of_scope)
+        log = list(map(name_of, keys))
+        if self._device.platform == "gpu":
+            attributed = attribute.by_schedule(list(attribute.without_overlap(events)), log, schedules)
+        else:
+            attributed = attribute.by_name(events, log, schedules)
+        for event, launch, instruction in attributed:
+            name, scope = (instruction.name, instruction.scope) if instruction else ("", "")
+            yield launch, Located(event._replace(instruction=name), place_of(scope))

@@ -1,42 +1,39 @@
-"""The report as one HTML page with no scripts and no links. Jinja escapes all text that came from a spec."""
+"""The report as one HTML page that loads nothing. Jinja escapes all text that came from a spec."""
 
+import base64
+import hashlib
 import math
+import zlib
 from importlib import resources
 from typing import Any
 
 import jinja2
 
-from compiler.tools.profile.tables import COLUMNS, cells, summary
+from compiler.tools.profile import tables
 
-_PALETTE = "#4269d0", "#efb118", "#ff725c", "#3ca951", "#a463f2", "#6cc5b0", "#ff8ab7", "#97bbf5", "#9c6b4e"
-_MINOR = "#9498a0"
-_TIMELINE_LINES = 8
+_COLOR_SEED = 7098
+"""It keeps the colours of a usual decoder's nodes far apart."""
 
 
 def render_page(report: dict[str, Any]) -> str:
-    kinds = dict.fromkeys(row["name"] for phase in report["phases"].values() for row in phase["kinds"])
-    source = resources.files(__package__).joinpath("page.html.jinja").read_text(encoding="utf-8")
+    files = resources.files(__package__)
+    source, script = (files.joinpath(name).read_text(encoding="utf-8") for name in ("page.html.jinja", "zoom.js"))
     template = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(source)
     return template.render(
         report,
-        colors=dict.fromkeys(kinds, _MINOR) | dict(zip(kinds, _PALETTE, strict=False)),
-        columns=COLUMNS,
-        cells=cells,
-        summary=summary,
-        timeline=_timeline,
+        report=report,
+        tables=tables,
+        color=color,
         roofline=lambda rows: _roofline(rows, **report["limits"]),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
 
 
-def _timeline(events: list[dict[str, Any]]) -> dict[str, Any]:
-    """Wrapped over several lines, so that short kernels stay visible. Positions are shares of a line."""
-    line = max(event["start"] + event["seconds"] for event in events) / _TIMELINE_LINES
-    bars = []
-    for event in events:
-        start, end = event["start"] / line, (event["start"] + event["seconds"]) / line
-        for row in range(int(start), min(math.ceil(end), _TIMELINE_LINES)):
-            bars.append(event | {"row": row, "x": max(start - row, 0), "width": min(end, row + 1) - max(start, row)})
-    return {"bars": bars, "starts": [row * line for row in range(_TIMELINE_LINES)]}
+def color(name: str) -> str:
+    """It follows from the name alone, so a node has the same one in every report. The runtime's own work is grey."""
+    lightness, hue = divmod(zlib.crc32(name.encode(), _COLOR_SEED) % (3 * 360), 360)
+    return f"oklch({66 + 8 * lightness}% {0 if name.startswith('(') else 0.14} {hue})"
 
 
 def _roofline(rows: list[dict[str, Any]], bytes_per_second: float, flops_per_second: float) -> dict[str, Any]:

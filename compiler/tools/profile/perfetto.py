@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from compiler.tools.profile.attribute import Event
+from compiler.tools.profile.trace import Event
 
 
 def add_spec_track(file: Path, events: Iterable[tuple[str, Event]]) -> None:

@@ -1,8 +1,7 @@
 """Adds attributed events up by spec node, and sets each beside its least possible time."""
 
-import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,138 +9,164 @@ from compiler.engine.step import Step
 from compiler.ir.cost import Chunks, Cost, Limits
 from compiler.lower.program import Program
 from compiler.tools.cost import node_costs
-from compiler.tools.profile.attribute import Attributed
+from compiler.tools.profile.idle import Gap, gaps_of_step
+from compiler.tools.profile.places import Place, place_of_node
+from compiler.tools.profile.trace import Event
 
-_NODE = re.compile(r"\b(input|output|layers\.\d+)/jit\(_run_block\)/([^/]+)(/[^/]+)?")
-_WEIGHT = re.compile(r"weights\[\\?'(.*?)\\?'\]")
-_RUNTIME = re.compile(r"/(sampling|batch)\b")
-_UNATTRIBUTED = "(unattributed)"
-
-
-class Place(NamedTuple):
-    path: str
-    """A spec path, or in brackets the runtime's own work."""
-    kind: str
+_MOST_GAINS = 5
 
 
-type Located = tuple[Place, Attributed]
+class Located(NamedTuple):
+    event: Event
+    """With the instruction that launched it."""
+    place: Place
+
+
+class TracedStep(NamedTuple):
+    step: Step
+    kernels: list[Located]
+    began: float
+    """Where the step before it ended, so that waiting for the host counts as its idle time."""
+    host: list[Event]
+    gaps: list[Gap]
 
 
 @dataclass
 class _Total:
-    seconds: float = 0.0
+    kernels: dict[tuple[str, str], list[float]] = field(default_factory=lambda: defaultdict(list))
+    """The time of each run, by kernel and instruction."""
     cost: Cost = field(default_factory=Cost)
     least: float = 0.0
 
-
-def phase_of(step: Step) -> str:
-    return "decode" if step.tokens == len(step.rows) else "prefill"
+    @property
+    def seconds(self) -> float:
+        return sum(map(sum, self.kernels.values()))
 
 
 def report_phases(
-    program: Program, steps: Sequence[Step], events: Sequence[Located], limits: Limits, experts: float
+    program: Program, steps: Sequence[tuple[Step, list[Located]]], host: Sequence[Event], limits: Limits
 ) -> dict[str, Any]:
-    """`steps` has the step of each launch. `experts` is how many a layer touched in a decode step, if that is known."""
-    by_step = defaultdict(list)
-    for place, each in events if steps else ():
-        by_step[id(steps[each.launch or 0])].append((place, each))
-    traced, phases = [step for step in {id(step): step for step in steps}.values() if by_step[id(step)]], {}
-    ends = [max(e.event.start + e.event.seconds for _, e in by_step[id(step)]) for step in traced]
-    # A step's time starts where the one before ended, so waiting for the host counts as its idle time.
-    starts = [by_step[id(step)][0][1].event.start for step in traced[:1]] + ends
-    for phase in dict.fromkeys(map(phase_of, traced)):
-        own = [index for index, step in enumerate(traced) if phase_of(step) == phase]
-        totals, passes = defaultdict[Place, _Total](_Total), 0
-        for step in (traced[index] for index in own):
-            for place, each in by_step[id(step)]:
-                totals[place].seconds += each.event.seconds
-            passes += _add_costs(totals, program, step, limits, experts if phase == "decode" else 0)
-        busy = sum(_busy_seconds(by_step[id(traced[index])]) for index in own)
-        seconds = sum(total.seconds for total in totals.values())
-        phases[phase] = {
-            "steps": passes,
-            "seconds_per_step": seconds / passes,
-            "idle_seconds_per_step": max(0.0, sum(ends[index] - starts[index] for index in own) - busy) / passes,
-            "attributed": sum(t.seconds for place, t in totals.items() if not place.path.startswith("(")) / seconds,
-            "kinds": _rows(totals, passes, lambda place: place.kind),
-            "nodes": _rows(totals, passes, lambda place: place.path),
-            "timeline": _timeline(by_step[id(traced[own[len(own) // 2]])]),
-        }
-    return phases
+    phases = defaultdict(list)
+    for traced in _traced(steps, host):
+        phases["decode" if traced.step.tokens == len(traced.step.rows) else "prefill"].append(traced)
+    return {name: _phase(program, own, limits) for name, own in phases.items()}
 
 
-def locate(program: Program, events: Iterable[Attributed]) -> list[Located]:
-    blocks = [*program.graph.blocks, *program._prefill_graph.blocks]
-    kinds = {(path, node.name): node.kind for path, block in blocks for node in block}
-    readers = {  # Of a tied table's two, the head wins: a lookup keeps its scope.
-        weight.within(path).name: Place(f"{path}.{node.owner}", node.kind)
-        for path, block in blocks
-        for node in block
-        for _, weight in node.roles
+def _traced(steps: Sequence[tuple[Step, list[Located]]], host: Sequence[Event]) -> Iterator[TracedStep]:
+    launches = (each for each in host if each.name == "step")
+    began = None
+    for (step, kernels), launch in zip(steps, launches, strict=False):
+        if not kernels:
+            continue
+        events = [each.event for each in kernels]
+        if began is None:
+            began = min(launch.start, events[0].start)
+        ended = max(event.end for event in events)
+        meanwhile = [each for each in host if each.end > began and each.start < ended]
+        yield TracedStep(step, kernels, began, meanwhile, list(gaps_of_step(events, began, launch.end, meanwhile)))
+        began = ended
+
+
+def _phase(program: Program, steps: Sequence[TracedStep], limits: Limits) -> dict[str, Any]:
+    totals = defaultdict[Place, _Total](_Total)
+    idle = defaultdict[str, float](float)
+    passes = sum(traced.step.forward_passes for traced in steps)
+    for traced in steps:
+        for event, place in traced.kernels:
+            totals[place].kernels[event.name, event.instruction].append(event.seconds)
+        for gap in traced.gaps:
+            idle[gap.cause] += gap.seconds / passes
+        _add_costs(totals, program, traced.step, limits)
+    seconds = sum(total.seconds for total in totals.values())
+    kinds = _rows(totals, passes, lambda place: place.name, with_kernels=True)
+    return {
+        "steps": passes,
+        "seconds_per_step": seconds / passes,
+        "idle_seconds_per_step": sum(idle.values()),
+        "attributed": sum(total.seconds for place, total in totals.items() if place.block) / seconds,
+        "gains": [row["name"] for row in sorted(kinds, key=lambda row: -row["seconds_to_gain"])[:_MOST_GAINS]],
+        "kinds": kinds,
+        "nodes": _rows(totals, passes, lambda place: place.op_path, with_kernels=False),
+        "equations": _rows(totals, passes, lambda place: place.path, with_kernels=True),
+        "idle": dict(sorted(idle.items(), key=lambda item: -item[1])),
+        **_timeline(steps[len(steps) // 2]),
     }
 
-    def place_of(scope: str) -> Place:
-        if (found := _WEIGHT.match(scope)) and found[1] in readers:
-            return readers[found[1]]
-        if found := _NODE.search(scope):
-            block, owner, part = found.groups("")
-            if kind := kinds.get((block, owner + part)) or kinds.get((block, owner)):
-                return Place(f"{block}.{owner}", kind)
-        name = f"({found[1]})" if (found := _RUNTIME.search(scope)) else _UNATTRIBUTED
-        return Place(name, name)
 
-    return [(place_of(each.scope), each) for each in events]
-
-
-def _add_costs(totals: dict[Place, _Total], program: Program, step: Step, limits: Limits, experts: float) -> int:
-    """Returns the step's forward passes: more than one in multi-step decode."""
-    passes = step.forward_passes
+def _add_costs(totals: dict[Place, _Total], program: Program, step: Step, limits: Limits) -> None:
     every_logit = step.scoring or bool(step.prompt_logprobs)
-    for offset in range(passes):
+    for offset in range(step.forward_passes):
         going = (row for row, samples in zip(step.rows, step.samples, strict=True) if offset < max(1, len(samples)))
         shapes = Counter((row.start + offset, len(row.tokens)) for row in going)
         rows = [Chunks(*shape, times) for shape, times in shapes.items()]
-        for path, node, cost in node_costs(program, rows, experts or None, every_logit=every_logit):
-            total = totals[Place(path, node.kind)]
+        experts = step.experts_touched[offset] / program.expert_layers if any(step.experts_touched) else None
+        for block, node, cost in node_costs(program, rows, experts, every_logit=every_logit):
+            total = totals[place_of_node(block, node)]
             total.cost += cost
             total.least += cost.least_seconds(limits)
-    return passes
 
 
-def _rows(totals: dict[Place, _Total], steps: int, key: Callable[[Place], str]) -> list[dict[str, Any]]:
+def _rows(
+    totals: dict[Place, _Total], steps: int, key: Callable[[Place], str], *, with_kernels: bool
+) -> list[dict[str, Any]]:
     """Per step, slowest first. XLA may fuse a small node into another, which leaves it no time and no row."""
     groups = defaultdict[str, list[_Total]](list)
     for place, total in totals.items():
         groups[key(place)].append(total)
-    everything, rows = sum(total.seconds for total in totals.values()), []
+    everything = sum(total.seconds for total in totals.values())
+    rows = []
     for name, members in groups.items():
-        if seconds := sum(total.seconds for total in members):
-            cost = sum((total.cost for total in members), Cost())
-            rows.append(
-                {
-                    "name": name,
-                    "seconds": seconds / steps,
-                    "share": seconds / everything,
-                    "bytes_per_second": (cost.bytes + cost.activations) / seconds,
-                    "flops_per_second": cost.flops / seconds,
-                    "share_of_limit": sum(total.least for total in members) / seconds,
-                }
-            )
+        seconds = sum(total.seconds for total in members)
+        if not seconds:
+            continue
+        cost = sum((total.cost for total in members), Cost())
+        least = sum(total.least for total in members)
+        row = {
+            "name": name,
+            "seconds": seconds / steps,
+            "share": seconds / everything,
+            "bytes": cost.bytes / steps,
+            "bytes_per_second": (cost.bytes + cost.activations) / seconds,
+            "flops_per_second": cost.flops / seconds,
+            "share_of_limit": least / seconds,
+            "seconds_to_gain": max(seconds - least, 0) / steps,
+        }
+        rows.append(row | {"kernels": _kernels(members, steps)} if with_kernels else row)
     return sorted(rows, key=lambda row: -row["seconds"])
 
 
-def _busy_seconds(events: Sequence[Located]) -> float:
-    """Events may overlap."""
-    busy = reached = 0.0
-    for _, (event, *_) in events:
-        end = max(reached, event.start + event.seconds)
-        busy, reached = busy + end - max(reached, event.start), end
-    return busy
-
-
-def _timeline(events: Sequence[Located]) -> list[dict[str, Any]]:
-    began = events[0][1].event.start
+def _kernels(members: Sequence[_Total], steps: int) -> list[dict[str, Any]]:
+    times = defaultdict[str, list[float]](list)
+    instructions = defaultdict[str, dict[str, None]](dict)
+    for total in members:
+        for (kernel, instruction), runs in total.kernels.items():
+            times[kernel] += runs
+            instructions[kernel][instruction] = None
     return [
-        {"start": each.event.start - began, "seconds": each.event.seconds, "kernel": each.event.name, **place._asdict()}
-        for place, each in events
+        {
+            "name": kernel,
+            "instructions": list(filter(None, instructions[kernel])),
+            "count": len(runs) / steps,
+            "seconds": sum(runs) / steps,
+        }
+        for kernel, runs in sorted(times.items(), key=lambda item: -sum(item[1]))
     ]
+
+
+def _timeline(traced: TracedStep) -> dict[str, Any]:
+    """One step's lanes, from the end of the step before it."""
+    ended = max(event.end for event, _ in traced.kernels)
+
+    def span(start: float, seconds: float) -> dict[str, float]:
+        first, last = max(start, traced.began), min(start + seconds, ended)
+        return {"start": first - traced.began, "seconds": max(last - first, 0)}
+
+    return {
+        "timeline_seconds": ended - traced.began,
+        "timeline": [
+            span(event.start, event.seconds) | {"kernel": event.name, "path": place.op_path, "kind": place.name}
+            for event, place in traced.kernels
+        ],
+        "host_timeline": [span(each.start, each.seconds) | {"activity": each.name} for each in traced.host],
+        "idle_timeline": [span(gap.start, gap.seconds) | {"cause": gap.cause} for gap in traced.gaps],
+    }
