@@ -3,18 +3,21 @@
 from compiler.state.rows import Bucket
 
 _FEW_ROWS = 8
+_MOST_STREAMED_ROWS = 64  # With more, dense projections leave the kernel that streams their weights.
+_LONG_PREFILL = 2048  # From here on, projecting the padding takes much of a step.
 _MOST_SCORED_TOKENS = 128  # Their logits can take a megabyte each.
 _LEAST_PROMPT_LOGPROB_TOKENS = 256
 
 
 class Buckets:
-    """Sizes grow by fours, with one more at half the rows. Padding reaches neither attention nor the experts."""
+    """Sizes grow by fours, with one more wherever that would cost most. Padding reaches no attention or expert."""
 
     def __init__(self, sequences: int, step_tokens: int) -> None:
         few = min(_FEW_ROWS, sequences)
-        shapes = {
-            Bucket(rows, rows, decode=True) for rows in (1, max(few, sequences // 2), *_sizes(_FEW_ROWS, sequences))
-        }
+        between = max(few, sequences // 2), min(_MOST_STREAMED_ROWS, sequences)
+        shapes = {Bucket(rows, rows, decode=True) for rows in (1, *between, *_sizes(_FEW_ROWS, sequences))}
+        if step_tokens // 2 >= _LONG_PREFILL:
+            shapes.add(Bucket(few, step_tokens // 2, decode=False))
         for size in _sizes(64, step_tokens):
             shapes.add(Bucket(few, size, decode=False))  # Every row costs logits and a draw, even an empty one.
             if size >= min(2 * sequences, step_tokens):
