@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from compiler.engine.executables import CachedExecutable, cached_executable
 from compiler.engine.messages import Scores
 from compiler.engine.sampling import truncation
 from compiler.engine.sampling.logprobs import Likeliest, likeliest, logprobs_of
@@ -85,7 +86,7 @@ class Programs:
     def __getitem__(self, key: Key) -> jax.stages.Compiled:
         if key not in self._compiled:
             with jax.profiler.TraceAnnotation("compile"):
-                self._finish(key, self._lower(key))
+                self._begin(key)()
         return self._compiled[key]
 
     def launch(self, key: Key, *arguments: Any) -> Any:
@@ -94,25 +95,46 @@ class Programs:
         return self[key](*arguments)
 
     def compile(self, keys: Iterable[Key]) -> None:
-        """Tracing holds the interpreter, but XLA compiles one program while the next is traced."""
+        """Tracing holds the interpreter, but XLA compiles or loads one program while the next is traced."""
         missing = [key for key in keys if key not in self._compiled]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            jobs = [pool.submit(self._finish, key, self._lower(key)) for key in missing]
+            jobs = [pool.submit(self._begin(key)) for key in missing]
             for job in jobs:
                 job.result()
 
-    def _lower(self, key: Key) -> jax.stages.Lowered:
-        with jax.default_device(self._devices.first):
-            return self._trace(key).lower()
+    def _begin(self, key: Key) -> Callable[[], None]:
+        """Traces a program, unless it is on disk. Returns the rest of the work, which any thread can do."""
+        entry = self._entry(key)
+        if entry is None or not entry.exists():
+            return self._begin_compiling(key)
 
-    def _finish(self, key: Key, lowered: jax.stages.Lowered) -> None:
+        def load() -> None:
+            if loaded := entry.load():
+                self._compiled[key] = loaded
+            else:
+                self._begin_compiling(key)()
+
+        return load
+
+    def _begin_compiling(self, key: Key) -> Callable[[], None]:
+        entry = self._entry(key)
+        with jax.default_device(self._devices.first):
+            lowered = self._trace(key).lower()
+
+        def finish() -> None:
+            options = self._compiler_options(key)
+            self._compiled[key] = entry.compile(lowered, options) if entry else lowered.compile(options)
+
+        return finish
+
+    def _entry(self, key: Key) -> CachedExecutable | None:
+        return cached_executable(self._program, (key, self._compiler_options(key)))
+
+    def _compiler_options(self, key: Key) -> dict[str, Any] | None:
         platform = self._devices.first.platform
-        options: dict[str, Any] | None = None
         if platform == "gpu":
-            options = GPU_COMPILER_OPTIONS
-        elif platform == "cpu" and key == _ONE_ROW:
-            options = _CPU_ONE_ROW_OPTIONS
-        self._compiled[key] = lowered.compile(options)
+            return GPU_COMPILER_OPTIONS
+        return _CPU_ONE_ROW_OPTIONS if platform == "cpu" and key == _ONE_ROW else None
 
     def _trace(self, key: Key) -> jax.stages.Traced:
         match key:
