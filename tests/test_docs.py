@@ -22,7 +22,7 @@ from compiler.spec import load_spec, ops, scheme
 from compiler.spec.bundled import bundled
 from compiler.spec.outline import KINDS, SPEC_KEYS
 from tests.ops import harness
-from tests.reference import distance, families
+from tests.reference import distance, families, verify_recordings
 from tests.reference.agreement import SMALL, assert_agrees
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -91,32 +91,40 @@ def test_the_example_schemes(tmp_path):
     assert filled.rules["layers.{layer}.adapter"].value == 0
 
 
+def tutorial_family():
+    """As it is in the end."""
+    family, checkpoint = examples("tutorial.md", "yaml")
+    return "".join(family.splitlines(keepends=True)[:-1]) + checkpoint
+
+
 @pytest.mark.slow
 def test_the_tutorial(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     families.write_checkpoint("bitnet", Path("bitnet"))
-    family, checkpoint = examples("tutorial.md", "yaml")
-    import_, check, generate = examples("tutorial.md", "sh")
+    family, _ = examples("tutorial.md", "yaml")
+    import_, check, verify, verify_tiny, generate = examples("tutorial.md", "sh")
 
     Path("bitnet.yaml").write_text(family)
     assert "norm: rms_norm(reshape(mixed, heads * head_dim), eps=eps)" in run(import_)
     assert "does not use" not in run(import_)
     with pytest.raises(compiler.CheckpointError) as raised:
         run(check)
-    [report] = examples("tutorial.md", "text")
+    report, agreement, departure = examples("tutorial.md", "text")
     assert [line for line in report.splitlines() if line not in str(raised.value)] == []
 
-    Path("bitnet.yaml").write_text("".join(family.splitlines(keepends=True)[:-1]) + checkpoint)
+    Path("bitnet.yaml").write_text(tutorial_family())
     assert "holds every parameter" in run(check)
     assert_agrees(compiler.compile("bitnet.yaml", "bitnet", **SMALL), "bitnet")
 
-    # The first script needs torch, and the record holds what it saves.
-    np.savez("reference.npz", **families.record_of("bitnet"))
-    names = {}
-    exec(examples("tutorial.md", "python")[1], names)
-    assert list(names["errors"]) == ["input", "layers.0", "output"]
-    assert max(names["errors"].values()) < 1e-4
     assert len(run(generate).split()) == 4
+
+    # Recordings stand in for transformers.
+    verify += f" --recording {shlex.quote(str(verify_recordings.path_of('bitnet_checkpoint')))}"
+    verify_tiny += f" --recording {shlex.quote(str(verify_recordings.path_of('bitnet')))}"
+    assert agreement in run(verify)
+    assert agreement in run(verify_tiny)
+    Path("bitnet.yaml").write_text(tutorial_family().replace("normed_mlp, eps: $rms_norm_eps", "normed_mlp, eps: 1e-6"))
+    assert set(departure.splitlines()) <= set(run(verify).splitlines())
 
 
 def test_the_example_primitive(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ import typer
 from typer import Option
 
 import compiler
-from compiler.cli import performance, serving, specs, text
+from compiler.cli import performance, serving, specs, text, verify
 from compiler.quoting import visible
 
 app = typer.Typer(
@@ -23,6 +23,7 @@ app.command()(text.chat)
 app.command()(serving.serve)
 app.command()(serving.batch)
 app.command()(specs.check)
+app.command()(verify.verify)
 app.command("import")(specs.import_)
 app.command()(specs.families)
 app.command()(specs.schema)

@@ -1,6 +1,7 @@
 """The arguments and flags that commands share, and what they stand for."""
 
 import inspect
+import json
 import re
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -90,6 +91,19 @@ def join(flags: dict[str, Any]) -> int | None:
 
     join_processes()
     return process_index()
+
+
+def parse_assignment(text: str, flag: str, example: str) -> tuple[str, Any]:
+    """The value is JSON, or else text."""
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise compiler.RequestError(f"{flag} takes NAME=VALUE, such as {example}, not {quote(text)}")
+    try:
+        return name, json.loads(value)
+    except json.JSONDecodeError:
+        return name, value
+    except (ValueError, RecursionError):
+        raise compiler.RequestError(f"{flag} {quote(text)} is too large or nested too deeply") from None
 
 
 def _parse_mesh(text: str) -> dict[str, int]:

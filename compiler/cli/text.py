@@ -19,6 +19,7 @@ from compiler.cli.flags import (
     TokenizerSource,
     Weights,
     compile_with,
+    parse_assignment,
     sampling_of,
     with_flags,
 )
@@ -67,7 +68,7 @@ def chat(
     **flags: Any,
 ) -> None:
     """Talk to a model through its own chat template. Its reasoning goes to standard error."""
-    arguments = dict(map(_parse_assignment, template_arg or ()))
+    arguments = dict(map(_parse_template_argument, template_arg or ()))
     sampling = sampling_of(flags)
     model = compile_with(
         spec, weights, flags, revision=revision, tokenizer=tokenizer, reply_format=reply_format, adapter=adapter
@@ -112,15 +113,8 @@ def _parse_ids(text: str) -> list[int]:
         raise compiler.RequestError(f'with --ids a prompt is token ids such as "1 2 3", not {quote(text)}') from None
 
 
-def _parse_assignment(text: str) -> tuple[str, Any]:
-    name, equals, value = text.partition("=")
-    if not equals:
-        raise compiler.RequestError(f"--template-arg takes NAME=VALUE, such as reasoning_effort=low, not {quote(text)}")
+def _parse_template_argument(text: str) -> tuple[str, Any]:
+    name, value = parse_assignment(text, "--template-arg", "reasoning_effort=low")
     if name in ("self", "prompt", "sampling"):
         raise compiler.RequestError(f"--template-arg cannot set {name}; that name is taken")
-    try:
-        return name, json.loads(value)
-    except json.JSONDecodeError:
-        return name, value
-    except (ValueError, RecursionError):
-        raise compiler.RequestError(f"--template-arg {quote(text)} is too large or nested too deeply") from None
+    return name, value

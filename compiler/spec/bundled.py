@@ -18,6 +18,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the folder inside the package. A checkout has it beside the package.
 _ROOT = _PACKAGE / "specs" if (_PACKAGE / "specs").is_dir() else _PACKAGE.parent / "specs"
 HARMLESS_KEYS = _ROOT / "harmless_keys.yaml"
+TINY_SETTINGS = _ROOT / "tiny_settings.yaml"
 DEVICES = _ROOT / "devices.yaml"
 
 

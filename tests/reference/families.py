@@ -347,10 +347,7 @@ MODELS = BUNDLED | FUSED | UNBUNDLED
 
 
 def record_of(name: str) -> dict[str, Any]:
-    """Adds to `answers`: the saved `config` and `shapes` as JSON, and the `logprobs` of `greedy`.
-
-    BitNet's record also has transformers' `hidden_states`.
-    """
+    """Adds to `answers`: the saved `config` and `shapes` as JSON, and the `logprobs` of `greedy`."""
     return answers(f"recorded/{name}")
 
 

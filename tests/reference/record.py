@@ -111,11 +111,9 @@ def record_family(name: str) -> dict[str, Any]:
         record = observe(model, tokens, families.PENALTY)
         if idle := [*idle_vectors(model, tokens), *idle_settings(case, folder, tokens)]:
             raise RuntimeError(f"{name} would pass with these wrong: {idle}")
-    result = model(torch.tensor([tokens + record["greedy"]]), output_hidden_states=True)
+    result = model(torch.tensor([tokens + record["greedy"]]))
     chosen = result.logits[0, len(tokens) - 1 : -1].log_softmax(-1)[range(GREEDY_TOKENS), record["greedy"]]
     record |= {"config": json.dumps(config), "shapes": json.dumps(shapes), "logprobs": chosen.numpy()}
-    if name == "bitnet":
-        record["hidden_states"] = torch.cat(result.hidden_states)[:, : len(tokens)].numpy()
     return record
 
 

@@ -1,0 +1,1 @@
+"""`specjit verify`: finds the first spec path that departs from transformers."""
