@@ -1,5 +1,6 @@
-"""Runs one of transformers' models, with forward hooks on all its modules. It needs torch."""
+"""Records one of transformers' models: what its blocks and modules compute, and how much it rounds. It needs torch."""
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -8,71 +9,66 @@ import numpy as np
 import torch
 
 from compiler.errors import CapabilityError
-from compiler.tools.verify.recording import Activation, block_paths
+from compiler.tools.verify.distance import error
+from compiler.tools.verify.layers import by_token, decoder_layers, run_blocks
+from compiler.tools.verify.recording import Activation, Provenance, Recording, Rounding, block_paths
 from compiler.tools.verify.sketch import Sketch, sketch, sketch_routes
 
 
-def capture(model: Any, tokens: np.ndarray) -> tuple[dict[str, np.ndarray], list[Activation]]:
-    """Each block's result by spec path, and the sketch of every distinct value that a module took or gave."""
-    layers = _decoder_layers(model)
-    hooks = _Hooks(len(tokens), len(layers))
-    for name, module in model.named_modules():
-        if name:
-            module.register_forward_pre_hook(functools.partial(hooks.before, name), with_kwargs=True)
-            module.register_forward_hook(functools.partial(hooks.after, name))
-    for layer in layers:
-        layer.register_forward_pre_hook(hooks.before_layer, with_kwargs=True, prepend=True)
-    layers[-1].register_forward_hook(hooks.after_last_layer)
-    with torch.no_grad():
-        logits = model(input_ids=torch.tensor(tokens[None], dtype=torch.long), use_cache=False).logits[0]
-
-    paths = block_paths(len(layers))
-    results = [*hooks.streams, logits.float().numpy()]
-    if len(results) != len(paths):
-        raise CapabilityError("transformers does not run each layer of this model once, so they cannot be compared")
-    blocks = dict(zip(paths, results, strict=True))
+def capture(model: Any, tokens: np.ndarray, provenance: Provenance) -> Recording:
+    hooks = _ModuleHooks(len(tokens), len(decoder_layers(model)))
+    with contextlib.ExitStack() as handles:
+        for name, module in model.named_modules():
+            before = functools.partial(hooks.before, name)
+            handles.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+            handles.enter_context(module.register_forward_hook(functools.partial(hooks.after, name)))
+        blocks = run_blocks(model, tokens, hooks.end_block)
     if broken := next((path for path, result in blocks.items() if not np.isfinite(result).all()), None):
         raise CapabilityError(f"transformers' own results are NaN or infinite from {broken} on, so they prove nothing")
-    return blocks, list(hooks.activations.values())
+    rounding = _measure_rounding(model, tokens, blocks, hooks.streams)
+    return Recording(provenance, tokens, blocks, list(hooks.activations.values()), rounding)
 
 
-def _decoder_layers(model: Any) -> Any:
-    """The decoder's largest list of modules, whatever the model calls it."""
-    lists = [module for module in model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList)]
-    if not lists:
-        raise CapabilityError("transformers keeps no list of layers for this model, so they cannot be compared")
-    return max(lists, key=lambda layers: sum(parameter.numel() for parameter in layers.parameters()))
+def _measure_rounding(
+    model: Any, tokens: np.ndarray, blocks: dict[str, np.ndarray], streams: dict[str, Any]
+) -> Rounding:
+    """A change in the last bit of a block's input makes it round anew throughout, as another implementation would."""
+    generator = torch.Generator().manual_seed(0)
+
+    def jittered(stream: Any) -> Any:
+        steps = torch.randint(-1, 2, stream.shape, generator=generator)
+        return stream * (1 + steps * torch.finfo(torch.float32).eps)
+
+    forced = run_blocks(model, tokens, lambda path, _: jittered(streams[path]))
+    free = run_blocks(model, tokens, lambda _, stream: jittered(stream))
+    return Rounding(
+        blocks={path: error(forced[path], result) for path, result in blocks.items()},
+        logits=error(free["output"], blocks["output"]),
+    )
 
 
-class _Hooks:
+class _ModuleHooks:
+    """Sketches every distinct value that a module takes or gives."""
+
     def __init__(self, length: int, layers: int) -> None:
         self._length = length
         self._paths = block_paths(layers)
-        self.streams: list[np.ndarray] = []
+        self.streams: dict[str, Any] = {}
         self.activations: dict[tuple[str, bytes], Activation] = {}
 
-    def before_layer(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._keep_stream([args, kwargs.get("hidden_states")])
-
-    def after_last_layer(self, module: Any, args: tuple[Any, ...], output: Any) -> None:
-        self._keep_stream(output)
+    def end_block(self, path: str, stream: Any) -> Any:
+        self.streams[path] = stream.clone()  # A layer may change it in place.
+        return stream
 
     def before(self, name: str, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._keep(f"the input of {name}", [args, kwargs.get("hidden_states")])
 
     def after(self, name: str, module: Any, args: tuple[Any, ...], output: Any) -> None:
         self._keep(name, output)
-        if isinstance(module, torch.nn.Embedding) and args and type(module) is not torch.nn.Embedding:
-            # A subclass may scale its rows, which a spec does in an op of its own.
-            ids = args[0]
-            if not ids.is_floating_point():
-                self._keep(f"the rows of {name}", module.weight[ids.long()])
-
-    def _keep_stream(self, values: Any) -> None:
-        stream = self._by_token(next(_tensors(values)))
-        if stream is None:
-            raise CapabilityError("transformers' layers pass on no value for each token, so they cannot be compared")
-        self.streams.append(stream.reshape(self._length, -1).astype(np.float32))
+        is_subclass = isinstance(module, torch.nn.Embedding) and type(module) is not torch.nn.Embedding
+        if is_subclass and args and isinstance(args[0], torch.Tensor) and args[0].dtype == torch.long:
+            # It may scale its rows, which a spec does in an op of its own.
+            self._keep(f"the rows of {name}", module.weight[args[0]])
 
     def _keep(self, name: str, values: Any) -> None:
         arrays = [array for array in map(self._by_token, _tensors(values)) if array is not None]
@@ -84,7 +80,7 @@ class _Hooks:
 
     def _add(self, name: str, value: Sketch) -> None:
         """Most values are one module's result and the next one's input. The first name counts."""
-        block = self._paths[min(len(self.streams), len(self._paths) - 1)]
+        block = self._paths[len(self.streams)]
         if np.isfinite(value.rows).all():
             self.activations.setdefault((block, value.rows.tobytes()), Activation(block, name, value))
 
@@ -96,8 +92,7 @@ class _Hooks:
             if tensor.ndim != 2 or len(tensor) % self._length:
                 return None
             tensor = tensor.reshape(self._length, -1)  # A norm over heads may take them as further rows.
-        array = (tensor.float() if tensor.is_floating_point() else tensor).numpy()
-        return np.moveaxis(array, array.shape.index(self._length), 0)
+        return by_token(tensor, self._length)
 
 
 def _tensors(value: Any) -> Iterator[Any]:

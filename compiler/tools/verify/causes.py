@@ -15,7 +15,7 @@ from compiler.ops.norm import Normalize
 from compiler.ops.rope import Rotate
 from compiler.ops.route import Route
 from compiler.ops.select_keys import SelectKeys
-from compiler.tools.verify.distance import TOLERANCE, token_errors, token_factors
+from compiler.tools.verify.distance import token_factors
 from compiler.tools.verify.locate import Departure
 
 _AT_ANY_TOKEN = {
@@ -59,11 +59,11 @@ def _swapped_tensors(departure: Departure) -> list[str]:
 
 
 def _by_factor(departure: Departure) -> list[str]:
-    factors = token_factors(departure.ours, departure.theirs)
+    factors = token_factors(departure.ours, departure.theirs, departure.tolerance)
     if factors is None:
         return []
     kinds = {type(node.op) for node in departure.suspects}
-    if np.allclose(factors, factors[0], rtol=TOLERANCE, atol=0):
+    if np.allclose(factors, factors[0], rtol=departure.tolerance, atol=0):
         return [f"a `scale` that is missing or wrong: transformers' result is {factors.mean():.5g} times the spec's"]
     causes = {Normalize: "the norm's `eps`", Route: "the router's `renormalize`"}
     found = [cause for kind, cause in causes.items() if kind in kinds] or ["a missing gate, or a norm without weights"]
@@ -71,8 +71,8 @@ def _by_factor(departure: Departure) -> list[str]:
 
 
 def _by_position(departure: Departure) -> list[str]:
-    wrong = np.flatnonzero(token_errors(departure.ours, departure.theirs) > TOLERANCE)
-    if len(wrong) == 0 or wrong[0] == 0:
+    wrong = departure.wrong_positions
+    if wrong[0] == 0:
         return []
     first = int(wrong[0])
     kinds = {type(node.op) for node in departure.suspects}

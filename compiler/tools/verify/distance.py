@@ -2,11 +2,6 @@
 
 import numpy as np
 
-TOLERANCE = 1e-4
-"""For one block in float32, given the reference's own input."""
-SERVED_TOLERANCE = 1e-3
-"""For the whole model, where rounding builds up from layer to layer."""
-
 
 def token_errors(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     """Each token's relative error, which is infinite for a NaN. One norm over all would hide a single token."""
@@ -28,10 +23,10 @@ def similarity(ours: np.ndarray, theirs: np.ndarray) -> float:
     return float(np.nan_to_num(cosines).mean())
 
 
-def token_factors(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray | None:
+def token_factors(ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> np.ndarray | None:
     """What each of our tokens must be multiplied by to give theirs. None if no factor does."""
     ours = ours.astype(np.float64)
     with np.errstate(all="ignore"):
         factors = (ours * theirs).sum(1) / (ours * ours).sum(1)
         scaled = ours * factors[:, None]
-    return factors if error(scaled, theirs) <= TOLERANCE else None
+    return factors if error(scaled, theirs) <= tolerance else None

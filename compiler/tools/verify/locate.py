@@ -11,7 +11,7 @@ import numpy as np
 from compiler.ir.graph import Block, Node, shared, streams
 from compiler.ops.elementwise import Add
 from compiler.ops.probe import Probe
-from compiler.tools.verify.distance import TOLERANCE, error, similarity, token_errors
+from compiler.tools.verify.distance import error, similarity, token_errors
 from compiler.tools.verify.recording import Activation, Recording
 from compiler.tools.verify.sketch import Sketch, sketch
 from compiler.tools.verify.trace import Trace
@@ -36,6 +36,11 @@ class Departure:
     """The name of `theirs`."""
     ours: np.ndarray
     theirs: np.ndarray
+    tolerance: float
+
+    @property
+    def wrong_positions(self) -> np.ndarray:
+        return np.flatnonzero(token_errors(self.ours, self.theirs) > self.tolerance)
 
     @property
     def path(self) -> str:
@@ -44,10 +49,12 @@ class Departure:
 
 def locate(path: str, block: Block, trace: Trace, recording: Recording) -> Departure:
     """`block` has probes."""
+    tolerance = recording.rounding.tolerance(path)
     values = _sketches(path, block, trace, recording)
     # Some models compute parts of every layer ahead of the first.
     activations = [each for each in recording.activations if each.block in (path, "input")]
-    pairs = {name: found for name, value in values.items() if (found := _equal_activation(value, activations))}
+    equals = {name: _equal_activation(value, activations, tolerance) for name, value in values.items()}
+    pairs = {name: activation for name, activation in equals.items() if activation}
     confirmed = _confirmed_nodes(block, set(pairs))
     by_op = _nodes_by_op(block)
     ops = _first_unconfirmed_ops(block, by_op, confirmed)
@@ -60,7 +67,7 @@ def locate(path: str, block: Block, trace: Trace, recording: Recording) -> Depar
         paired = set(pairs.values())
         unpaired = [each for each in activations if each.block == path and each not in paired]
         result = values[op.result.name]
-        if op.result != block.outputs[0] and (nearest := _nearest_activation(result, unpaired)):
+        if op.result != block.outputs[0] and (nearest := _nearest_activation(result, unpaired, tolerance)):
             counterpart, ours, theirs = nearest.name, result.rows, nearest.sketch.rows
         lines = _lines(block, by_op[op][:-1], pairs, confirmed)
     inputs = {value for node in suspects for value in node.inputs}
@@ -74,6 +81,7 @@ def locate(path: str, block: Block, trace: Trace, recording: Recording) -> Depar
         counterpart=counterpart,
         ours=ours,
         theirs=theirs,
+        tolerance=tolerance,
     )
 
 
@@ -91,17 +99,17 @@ def _sketches(path: str, block: Block, trace: Trace, recording: Recording) -> di
     return values
 
 
-def _equal_activation(value: Sketch, activations: list[Activation]) -> Activation | None:
+def _equal_activation(value: Sketch, activations: list[Activation], tolerance: float) -> Activation | None:
     alike = (each for each in activations if each.sketch.width == value.width)
-    return next((each for each in alike if error(value.rows, each.sketch.rows) <= TOLERANCE), None)
+    return next((each for each in alike if error(value.rows, each.sketch.rows) <= tolerance), None)
 
 
-def _nearest_activation(value: Sketch, activations: list[Activation]) -> Activation | None:
+def _nearest_activation(value: Sketch, activations: list[Activation], tolerance: float) -> Activation | None:
     """The one that is equal at the most tokens, and among those the most similar. None if all are unrelated."""
 
     def nearness(activation: Activation) -> tuple[int, float]:
         rows = activation.sketch.rows
-        return int((token_errors(value.rows, rows) <= TOLERANCE).sum()), similarity(value.rows, rows)
+        return int((token_errors(value.rows, rows) <= tolerance).sum()), similarity(value.rows, rows)
 
     alike = [each for each in activations if each.sketch.width == value.width]
     nearest = max(alike, key=nearness, default=None)

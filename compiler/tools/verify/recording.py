@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import BaseModel, Field, Json, JsonValue, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, Json, JsonValue, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
@@ -19,6 +19,9 @@ from compiler.weights.files import one_line
 
 _HEADER_KEY = "specjit_recording"
 _CHECKSUM_KEY = "sha256"
+# Most blocks round by about 1e-6. One with huge attention scores can round by a hundred times that.
+_LEAST_TOLERANCE = 1e-4
+_ROUNDING_MARGIN = 10
 
 
 class TinyRecipe(BaseModel):
@@ -35,6 +38,21 @@ class Provenance(BaseModel):
     fingerprint: str
     """Of the checkpoint's tensors."""
     tiny: TinyRecipe | None = None
+
+
+class Rounding(BaseModel):
+    """How far transformers' results move when it rounds in another way, as relative errors."""
+
+    blocks: dict[str, FiniteFloat]
+    """Of each block by itself, by spec path."""
+    logits: FiniteFloat
+    """Of the whole model."""
+
+    def tolerance(self, path: str) -> float:
+        return max(_LEAST_TOLERANCE, _ROUNDING_MARGIN * self.blocks[path])
+
+    def logit_tolerance(self) -> float:
+        return max(_LEAST_TOLERANCE, _ROUNDING_MARGIN * self.logits)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,11 +72,13 @@ class Recording:
     blocks: dict[str, np.ndarray]
     """Float32 `[tokens, width]` by spec path: the residual stream, and last the logits."""
     activations: list[Activation]
+    rounding: Rounding
 
 
 class _Header(BaseModel):
     version: Literal[1]
     provenance: Provenance
+    rounding: Rounding
     activations: list[tuple[str, str, int]]
     """The block, the name and the width of each sketch."""
 
@@ -76,7 +96,7 @@ def write_recording(recording: Recording, path: Path) -> None:
         "sketches": np.stack([each.sketch.rows for each in recording.activations]),
     }
     activations = [(each.block, each.name, each.sketch.width) for each in recording.activations]
-    header = _Header(version=1, provenance=recording.provenance, activations=activations)
+    header = _Header(version=1, provenance=recording.provenance, rounding=recording.rounding, activations=activations)
     text = header.model_dump_json(round_trip=True)
     path.write_bytes(save(arrays, {_HEADER_KEY: text, _CHECKSUM_KEY: _checksum(text, arrays)}))
 
@@ -101,7 +121,7 @@ def read_recording(path: Path) -> Recording:
         header = _Header.model_validate_json(metadata[_HEADER_KEY])
     except ValidationError:
         header = None
-    if header is None or not _is_consistent(arrays, len(header.activations)):
+    if header is None or not _is_consistent(arrays, header):
         raise refusal("is a recording in a format that this version of specjit cannot read")
 
     streams = arrays["streams"]
@@ -110,10 +130,10 @@ def read_recording(path: Path) -> Recording:
         Activation(block, name, Sketch(width, rows))
         for (block, name, width), rows in zip(header.activations, arrays["sketches"], strict=True)
     ]
-    return Recording(header.provenance, arrays["tokens"], blocks, activations)
+    return Recording(header.provenance, arrays["tokens"], blocks, activations, header.rounding)
 
 
-def _is_consistent(arrays: dict[str, np.ndarray], sketches: int) -> bool:
+def _is_consistent(arrays: dict[str, np.ndarray], header: _Header) -> bool:
     kinds = {name: (array.dtype.name, array.ndim) for name, array in arrays.items()}
     if kinds != {
         "tokens": ("int32", 1),
@@ -127,7 +147,8 @@ def _is_consistent(arrays: dict[str, np.ndarray], sketches: int) -> bool:
         all(array.size for array in arrays.values())
         and arrays["streams"].shape[1] == length
         and len(arrays["logits"]) == length
-        and arrays["sketches"].shape == (sketches, length, SKETCH_WIDTH)
+        and arrays["sketches"].shape == (len(header.activations), length, SKETCH_WIDTH)
+        and list(header.rounding.blocks) == block_paths(len(arrays["streams"]) - 1)
     )
 
 

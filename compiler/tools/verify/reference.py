@@ -107,16 +107,14 @@ def _record(checkpoint: Checkpoint, length: int, seed: int, tiny: TinyRecipe | N
     model = load_model(checkpoint)
     from compiler.tools.verify.capture import capture  # It imports torch, which is only now known to be there.
 
-    with failing_as(f"transformers cannot run {checkpoint.name} on {length:,} tokens", REMEDY if tiny else ""):
-        tokens = _prompt(model.config, length, seed)
-        blocks, activations = capture(model, tokens)
     provenance = Provenance(
         transformers=import_transformers().__version__,
         config=json.dumps(checkpoint.config),
         fingerprint=checkpoint.fingerprint(),
         tiny=tiny,
     )
-    return Recording(provenance, tokens, blocks, activations)
+    with failing_as(f"transformers cannot run {checkpoint.name} on {length:,} tokens", REMEDY if tiny else ""):
+        return capture(model, _prompt(model.config, length, seed), provenance)
 
 
 def _prompt(config: Any, length: int, seed: int) -> np.ndarray:

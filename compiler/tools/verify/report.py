@@ -14,7 +14,7 @@ from compiler.quoting import visible
 from compiler.spec import Spec
 from compiler.spec.build import build_graph
 from compiler.tools.verify.causes import likely_causes
-from compiler.tools.verify.distance import SERVED_TOLERANCE, TOLERANCE, error, token_errors
+from compiler.tools.verify.distance import error
 from compiler.tools.verify.locate import Departure, locate
 from compiler.tools.verify.recording import Recording
 from compiler.tools.verify.trace import trace_blocks
@@ -64,43 +64,49 @@ def _require_same_sizes(spec: Spec, recording: Recording) -> None:
 
 def compare(model: Model, parameters: Mapping[str, jax.Array], recording: Recording) -> Verdict:
     spec = model.program.spec
-    provenance = recording.provenance
+    provenance, rounding = recording.provenance, recording.rounding
     weights = "a tiny random checkpoint" if provenance.tiny else "the checkpoint"
     lines = [
-        f"{spec.name} against transformers {provenance.transformers}, on {weights} and {len(recording.tokens)} tokens.",
-        f"Each block's largest relative error in float32, where up to {TOLERANCE:.0e} is rounding:",
+        f"{spec.name} against transformers {provenance.transformers}, on {weights} and {len(recording.tokens)} tokens:",
+        f"  {'':<15}{'error':<10}tolerance",
     ]
     trace = trace_blocks(model.program, parameters, recording)
-    lines += [f"  {path:<12}{value:.1e}" for path, value in trace.errors.items()]
-    expected = recording.blocks["output"]
+    lines += [_row(path, value, rounding.tolerance(path)) for path, value in trace.errors.items()]
     if trace.departing:
         block = dict(build_graph(spec, probes=True).blocks)[trace.departing]
-        lines += _describe(locate(trace.departing, block, trace, recording))
-        # With a hook, the operations that were just compiled are used again.
-        logits = model.program.forward(parameters, recording.tokens[None], lambda path, value: value)
-        if error(np.asarray(logits[0]), expected) <= TOLERANCE:
+        lines += ["", *_describe(locate(trace.departing, block, trace, recording))]
+        if _forward_agrees(model, parameters, recording):
             lines.append("The logits agree all the same: the effect is slight, or the layers end at other places.")
         return Verdict(False, lines)
 
     try:
-        served = error(model.logits(recording.tokens.tolist()), expected)
+        served = error(model.logits(recording.tokens.tolist()), recording.blocks["output"])
     except NumericalError:
         served = np.inf
-    lines.append(f"The served logits, through the paged cache, where up to {SERVED_TOLERANCE:.0e} is: {served:.1e}")
-    if served > SERVED_TOLERANCE:
-        return Verdict(False, [*lines, "", *_describe_served(model, parameters, recording)])
-    return Verdict(True, [*lines, "", f"{spec.name} agrees with transformers.", *_untested(spec, recording)])
+    lines += [_row("served logits", served, rounding.logit_tolerance()), ""]
+    if served > rounding.logit_tolerance():
+        return Verdict(False, [*lines, *_describe_served(model, parameters, recording)])
+    return Verdict(True, [*lines, f"{spec.name} agrees with transformers.", *_untested(spec, recording)])
+
+
+def _row(name: str, value: float, tolerance: float) -> str:
+    return f"  {name:<15}{value:<10.1e}{tolerance:.1e}"
+
+
+def _forward_agrees(model: Model, parameters: Mapping[str, jax.Array], recording: Recording) -> bool:
+    # With a hook, the operations that the trace compiled are used again.
+    logits = model.program.forward(parameters, recording.tokens[None], lambda path, value: value)
+    return error(np.asarray(logits[0]), recording.blocks["output"]) <= recording.rounding.logit_tolerance()
 
 
 def _describe(departure: Departure) -> list[str]:
-    errors = token_errors(departure.ours, departure.theirs)
-    wrong = np.flatnonzero(errors > TOLERANCE)
-    lines = ["", f"First departure: {departure.path}"]
+    wrong = departure.wrong_positions
+    lines = [f"First departure: {departure.path}"]
     if len(departure.ops) > 1:
         lines.append(f"  It is in one of {', '.join(departure.ops)}, which run side by side.")
     lines.append(
-        f"  It differs from {departure.counterpart} by up to {errors.max():.1e}, "
-        f"at {len(wrong)} of {len(errors)} tokens, from position {wrong[0]} on."
+        f"  It differs from {departure.counterpart} by up to {error(departure.ours, departure.theirs):.1e}, "
+        f"at {len(wrong)} of {len(departure.ours)} tokens, from position {wrong[0]} on."
     )
     lines += [f"  {name} equals {theirs}" for name, theirs in departure.lines.items() if theirs]
     if unpaired := [name for name, theirs in departure.lines.items() if theirs is None]:
@@ -109,16 +115,19 @@ def _describe(departure: Departure) -> list[str]:
 
 
 def _describe_served(model: Model, parameters: Mapping[str, jax.Array], recording: Recording) -> list[str]:
-    """Every block is right by itself, so either rounding grows from layer to layer, or serving differs."""
-    logits = model.program.forward(parameters, recording.tokens[None], lambda path, value: value)
-    unserved = error(np.asarray(logits[0]), recording.blocks["output"])
+    """Every block is right by itself, so either small errors add up, or serving differs."""
     outputs = model.layer_outputs(recording.tokens.tolist())
-    departing = (path for path, theirs in recording.blocks.items() if error(outputs[path], theirs) > SERVED_TOLERANCE)
-    if unserved > SERVED_TOLERANCE:
-        cause = "the model amplifies small differences, such as a near tie between experts; try another `--seed`"
+    tolerance = recording.rounding.logit_tolerance()
+    departing = (path for path, theirs in recording.blocks.items() if error(outputs[path], theirs) > tolerance)
+    if _forward_agrees(model, parameters, recording):
+        causes = ["a fault in specjit's fusions or caches, and not in the spec, since `program.forward` agrees"]
     else:
-        cause = "a fault in specjit's fusions or caches, and not in the spec, since `program.forward` agrees"
-    return [f"First departure: {next(departing, 'output')}, when served", "Likely causes:", f"  - {cause}"]
+        causes = [
+            "a slight mistake that adds up over the layers, such as an `eps` or `gelu` in place of `gelu_tanh`",
+            "no mistake, but a near tie between two experts; try another `--seed`",
+        ]
+    heading = f"First departure: {next(departing, 'output')}, when served"
+    return [heading, "Likely causes:", *(f"  - {cause}" for cause in causes)]
 
 
 def _untested(spec: Spec, recording: Recording) -> list[str]:

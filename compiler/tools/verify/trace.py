@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from compiler.lower.program import Program
-from compiler.tools.verify.distance import TOLERANCE, error
+from compiler.tools.verify.distance import error
 from compiler.tools.verify.recording import Recording
 from compiler.tools.verify.sketch import Sketch, sketch, sketch_routes
 from pallas_kernels.experts.differentiable import Choices
@@ -31,7 +31,7 @@ class _DepartedError(Exception):
 
 
 def trace_blocks(program: Program, parameters: Mapping[str, jax.Array], recording: Recording) -> Trace:
-    """Teacher forcing keeps one block's rounding out of the next, so that one tolerance fits any depth."""
+    """Teacher forcing keeps one block's rounding out of the next, so that a tolerance need not grow with the depth."""
     trace = Trace()
     pending: list[Any] = []
 
@@ -41,7 +41,7 @@ def trace_blocks(program: Program, parameters: Mapping[str, jax.Array], recordin
             return value
         result = np.asarray(value[0])
         trace.errors[path] = error(result, recording.blocks[path])
-        if trace.errors[path] > TOLERANCE:
+        if trace.errors[path] > recording.rounding.tolerance(path):
             trace.departing = path
             trace.result = result
             trace.probes = [_sketch(each) for each in pending]
