@@ -6,17 +6,19 @@ sizes:
   vocab_size*: 96
   hidden_size: 64
   n_embd: 64
+  d_model: 64
   word_embed_proj_dim: 64
   hidden_size_per_layer_input: 8
   max_position_embeddings: 256
   n_positions: 256
   bos_token_id: 1
   eos_token_id: 2
-  "*_token_id": null
+  "*_token_id": 0
 
   # Attention
   num_attention_heads: 4
   n_head: 4
+  n_heads: 4
   num_key_value_heads: 2
   num_kv_heads: 2
   head_dim: 24
@@ -74,6 +76,9 @@ sizes:
   mamba_n_groups: 2
   chunk_size: 16
   mamba_chunk_size: 16
+  attn_layer_period: 2
+  attn_layer_offset: 1
+  attn_layer_indices: [1, 3]
   hc_lowrank: 10
 
 # A config that has one of these keys gets the settings under it too, since they depend on each other.

@@ -1,6 +1,7 @@
 """`specjit verify` with transformers itself."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 import compiler
 from compiler.spec.bundled import bundled
 from compiler.tools.verify.recording import read_recording
-from tests.reference import families
+from tests.reference import PUBLISHED, families
 from tests.tools.test_verify import GEMMA, verify
 
 pytest.importorskip("torch")
@@ -51,6 +52,20 @@ def test_a_checkpoint_of_mxfp4_experts(tiny_gpt_oss):
 def test_where_no_tiny_checkpoint_can_be_made(family, flags, message):
     with pytest.raises(compiler.CapabilityError, match=message):
         verify(bundled("families")[family], *flags)
+
+
+def test_a_prompt_beyond_the_context_is_refused():
+    with pytest.raises(compiler.RequestError, match="the config's context is 256"):
+        verify(GEMMA, "--length", 300)
+
+
+@pytest.mark.hub
+def test_a_block_that_rounds_much_gets_a_tolerance_of_its_own():
+    """Pythia's attention scores are huge, and its last layer rounds by more than the least tolerance."""
+    result = verify(PUBLISHED["pythia"])
+    assert result.exit_code == 0
+    tolerances = dict(re.findall(r"^  (layers\.\d) +\S+ +(\S+)$", result.stdout, re.MULTILINE))
+    assert float(tolerances["layers.0"]) == 1e-4 < float(tolerances["layers.5"]) < 1e-2
 
 
 def test_a_checkpoint_s_own_code_is_not_run(tmp_path):

@@ -94,10 +94,10 @@ def _by_position(departure: Departure) -> list[str]:
 def _at_any_token(departure: Departure) -> list[str]:
     if not departure.ops:
         place = f"after `{departure.last_confirmed}`" if departure.last_confirmed else "at the start of the block"
-        return [
-            f"a missing op {place}, such as a norm, a `scale` or a `soft_cap`",
-            "the wiring: what `residual` and `sum` enclose",
-        ]
+        causes = [f"a missing op {place}, such as a norm, a `scale` or a `soft_cap`"]
+        if departure.first_unconfirmed:
+            causes.append(f"`{departure.first_unconfirmed}`, if no module of transformers shows its input")
+        return [*causes, "the wiring: what `residual` and `sum` enclose"]
     kinds = dict.fromkeys(type(node.op) for node in departure.suspects)
     causes = [_AT_ANY_TOKEN[kind] for kind in kinds if kind in _AT_ANY_TOKEN]
     if any(node.roles for node in departure.suspects):

@@ -25,7 +25,8 @@ class Departure:
     ops: list[str]
     """The names of those that may hold the mistake. Empty if it lies between the ops, or if one is missing."""
     last_confirmed: str | None
-    """The name of an op."""
+    first_unconfirmed: str | None
+    """These two are names of ops."""
     suspects: list[Node]
     """The nodes of `ops` that nothing confirms."""
     lines: dict[str, str | None]
@@ -75,6 +76,7 @@ def locate(path: str, block: Block, trace: Trace, recording: Recording) -> Depar
         block=path,
         ops=[op.owner for op in ops],
         last_confirmed=next((op.owner for op in reversed(by_op) if op in confirmed), None),
+        first_unconfirmed=next((op.owner for op in by_op if op not in confirmed), None),
         suspects=suspects,
         lines=lines,
         shared=[name for name, value in shared(block.inputs).items() if value in inputs],

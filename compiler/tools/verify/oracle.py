@@ -25,7 +25,7 @@ def import_transformers() -> Any:
         ) from None
     if int(transformers.__version__.partition(".")[0]) < 5:
         raise CapabilityError(f"verify needs transformers 5 or later, not {transformers.__version__}; upgrade it")
-    transformers.logging.set_verbosity_error()
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)  # It logs the errors that it then raises.
     transformers.logging.disable_progress_bar()
     return transformers
 

@@ -120,6 +120,12 @@ def _record(checkpoint: Checkpoint, length: int, seed: int, tiny: TinyRecipe | N
 def _prompt(config: Any, length: int, seed: int) -> np.ndarray:
     """Random ids, without those that the config names: transformers gives padding and images their own meaning."""
     text = config.get_text_config()
+    context = getattr(text, "max_position_embeddings", None)
+    if isinstance(context, int) and 0 < context < length:
+        raise RequestError(
+            f"--length is {length:,}, but the config's context is {context:,}; lower it, or for a tiny checkpoint "
+            f"add `--set max_position_embeddings={length}`"
+        )
     settings = [*config.to_dict().items(), *text.to_dict().items()]
     special = [value for key, value in settings if "_token_" in key and isinstance(value, int)]
     ordinary = np.setdiff1d(np.arange(text.vocab_size), special)

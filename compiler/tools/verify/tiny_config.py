@@ -39,7 +39,7 @@ def tiny_model(family: Path, given: Settings) -> tuple[Settings, dict[str, list[
         sizes = _from_table(table["sizes"], flat)
         for key, companions in table["beside"].items():
             if key in defaults:
-                sizes |= companions
+                sizes |= {name: value for name, value in companions.items() if not _is_derived(model_type, name)}
         varied = _from_table(table["varied"], defaults) | _flipped(table["flipped"], defaults)
         varied = {key: value for key, value in varied.items() if key not in sizes and key not in given}
         _check_keys(given, [*defaults, *sizes, *table["varied"]], model_type)
@@ -79,6 +79,10 @@ def _config(model_type: str, settings: Settings) -> Any:
 def _defaults(model_type: str) -> Settings:
     config = _config(model_type, {})
     return {field.name: None for field in dataclasses.fields(config)} | config.to_dict()
+
+
+def _is_derived(model_type: str, key: str) -> bool:
+    return isinstance(getattr(import_transformers().CONFIG_MAPPING[model_type], key, None), property)
 
 
 def _from_table(table: Settings, defaults: Settings) -> Settings:
