@@ -3,13 +3,12 @@
 import functools
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from compiler.errors import CheckpointError, warn
+from compiler.errors import CheckpointError, RequestError, warn
 from compiler.frontend import model
 from compiler.frontend.reply_format import ReplyFormat
 from compiler.frontend.tokenizer import Tokenizer
@@ -44,7 +43,7 @@ class Model(model.Model):
     def profile(self, folder: str | os.PathLike[str]) -> Profile:
         """A context manager. It writes an XLA trace of the calls inside it, and a report by spec path, to `folder`."""
         self._loop.require_open()
-        return Profile(self.program, self._loop, Path(folder))
+        return Profile(self.program, self._loop, as_path(folder, "folder", RequestError))
 
     def parameters(self, *patterns: str) -> dict[str, jax.Array]:
         """Copies of the parameters by spec path, unfused. Shell patterns choose some.

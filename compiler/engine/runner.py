@@ -71,6 +71,8 @@ class ModelRunner:
 
     def warm_up(self) -> None:
         """Run each bucket on no rows, so that a GPU has loaded its kernels and recorded its graph."""
+        if self.programs.log is not None:
+            self.programs.log.append(Step())  # A profile must not charge these launches to the step before.
         for bucket in self.buckets.sampling * 2:
             for stages in frozenset(), frozenset(STAGES):
                 self._launch(Step(stages=stages), bucket, before_sampling=lambda: None)
@@ -87,10 +89,11 @@ class ModelRunner:
     def run(self, step: Step, before_sampling: Callable[[], None]) -> Results | Scores:
         """With a constrained row, it calls `before_sampling` once the forward pass has been launched."""
         self._counters["steps"] += step.forward_passes
-        if self.programs.log is not None:
-            self.programs.log.append(step)
+        log = self.programs.log
+        if log is not None:
+            log.append(step)
         with jax.profiler.StepTraceAnnotation(
-            "step", step_num=self._counters["steps"], rows=len(step.rows), tokens=step.tokens
+            "step", step_num=self._counters["steps"], rows=len(step.rows), tokens=step.tokens, profiled=int(bool(log))
         ):
             results = self._launch(step, self._bucket(step), before_sampling)
         if isinstance(results, Results):

@@ -3,6 +3,7 @@ import json
 import re
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 import compiler
@@ -135,6 +136,94 @@ def test_a_trace_without_device_work_is_reported(profiles, tmp_path, monkeypatch
     monkeypatch.setattr(capture, "read_trace", lambda *_: Trace([], []))
     with pytest.warns(UserWarning, match="none of the device's work"), model.profile(tmp_path):
         model.logits([1])
+
+
+@pytest.fixture(scope="module")
+def model(profiles):
+    spec = profiles[0][0].parent / "spec.yaml"
+    return compiler.compile(spec, "random", kernels="xla", prefix_cache=False, step_tokens=16, max_sequences=1)
+
+
+def reply(model):
+    model.generate([[1] * 4], compiler.Sampling(max_tokens=3))
+
+
+def steps_of(profile):
+    return {name: phase["steps"] for name, phase in profile.report["phases"].items()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("tokens", "steps"), [(1, 1), (50, 4)])
+def test_each_launch_of_one_program_is_a_step_and_scoring_is_prefill(model, tmp_path, tokens, steps):
+    with model.profile(tmp_path) as profile:
+        model.logits([1] * tokens)
+    assert steps_of(profile) == {"prefill": steps}
+    [head] = [row for row in profile.report["phases"]["prefill"]["kinds"] if row["name"] == "lm_head"]
+    assert head["flops_per_second"] * head["seconds"] * steps == pytest.approx(2 * tokens * 64 * 50)
+
+
+@pytest.mark.slow
+def test_a_users_own_work_is_no_part_of_a_step(model, tmp_path):
+    @jax.jit
+    def users_own(x):
+        return x @ x @ x @ x
+
+    square = jnp.ones((1536, 1536))
+    users_own(square).block_until_ready()
+    reply(model)
+    with model.profile(tmp_path) as profile:
+        for _ in range(2):
+            with jax.profiler.StepTraceAnnotation("step"):
+                users_own(square).block_until_ready()
+            reply(model)
+    assert steps_of(profile) == {"prefill": 2, "decode": 4}
+    [(name, seconds)] = profile.report["other_programs"].items()
+    prefill = profile.report["phases"]["prefill"]
+    assert name == "users_own" and prefill["seconds_per_step"] < seconds / 4
+    assert next(iter(prefill["idle"])) == "other programs run"
+    assert "users_own" in str(profile) and "users_own" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_warming_up_is_no_part_of_a_step(model, tmp_path):
+    def kernels_of_decode(work):
+        with model.profile(tmp_path) as profile:
+            work()
+        assert steps_of(profile) == {"prefill": 1, "decode": 2}
+        rows = profile.report["phases"]["decode"]["kinds"]
+        return sum(kernel["count"] for row in rows for kernel in row["kernels"])
+
+    def warm_up():
+        model._loop.between_steps(model._engine.runner.warm_up)  # As `Model.warm_up` does on a GPU.
+
+    alone = kernels_of_decode(lambda: reply(model))
+    assert kernels_of_decode(lambda: (warm_up(), reply(model), warm_up())) == alone
+
+
+@pytest.mark.slow
+def test_a_second_model_gives_a_warning(model, profiles, tmp_path):
+    other = compiler.compile(profiles[1][0].parent / "spec.yaml", "random", kernels="xla")
+    with pytest.warns(UserWarning, match="another model ran"), model.profile(tmp_path):
+        reply(other)
+        reply(model)
+
+
+@pytest.mark.slow
+def test_a_profile_can_be_taken_again_but_not_inside_another(model, tmp_path):
+    profile = model.profile(tmp_path)
+    for _ in range(2):
+        with profile:
+            with pytest.raises(compiler.RequestError, match="cannot start a profile"), model.profile(tmp_path):
+                pass
+            reply(model)
+        assert (profile.report["work"]["requests"], steps_of(profile)) == (1, {"prefill": 1, "decode": 2})
+
+
+def test_a_bad_folder_is_named(model, tmp_path):
+    (tmp_path / "file").touch()
+    for folder, message in (None, "a path, not None"), (tmp_path / "file", "a file is in the way"):
+        with pytest.raises(compiler.RequestError, match=message), model.profile(folder):
+            pass
 
 
 @pytest.mark.gpu

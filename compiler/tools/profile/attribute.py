@@ -26,14 +26,17 @@ class Attributed(NamedTuple):
 
 
 def by_name(events: Sequence[Event], log: Sequence[str], schedules: Mapping[str, Schedule]) -> Iterator[Attributed]:
-    """For the CPU. Steps alternate with their samplers, so a change of module marks the next launch."""
-    launch = 0
+    """For the CPU. A module's runs in the trace are its launches in the log, in order."""
+    waiting = {module: iter([place for place, name in enumerate(log) if name == module]) for module in schedules}
+    launches: dict[tuple[str, int], int | None] = {}
     for event in events:
         if event.module not in schedules:
             yield Attributed(event, None, None)
-        elif instruction := schedules[event.module].by_name.get(event.instruction):
-            launch = next((index for index in range(launch, len(log)) if log[index] == event.module), launch)
-            yield Attributed(event, launch, instruction)
+            continue
+        if (run := (event.module, event.run)) not in launches:
+            launches[run] = next(waiting[event.module], None)
+        if instruction := schedules[event.module].by_name.get(event.instruction):
+            yield Attributed(event, launches[run], instruction)
 
 
 def by_schedule(events: Sequence[Event], log: Sequence[str], schedules: Mapping[str, Schedule]) -> Iterator[Attributed]:

@@ -14,6 +14,7 @@ from compiler.engine.step import Step
 from compiler.errors import RequestError, warn
 from compiler.lifecycle import refuse_fork
 from compiler.lower.program import Program
+from compiler.quoting import quote
 from compiler.state.rows import Bucket
 from compiler.tools.limits import device_limits
 from compiler.tools.profile import attribute
@@ -21,7 +22,7 @@ from compiler.tools.profile.page import render_page
 from compiler.tools.profile.perfetto import add_spec_track
 from compiler.tools.profile.places import Places
 from compiler.tools.profile.record import describe_run, memory_by_kind
-from compiler.tools.profile.report import Located, report_phases
+from compiler.tools.profile.report import Located, report_phases, seconds_by_program
 from compiler.tools.profile.schedule import read_schedule
 from compiler.tools.profile.tables import REPORT_FILE, as_text
 from compiler.tools.profile.trace import Event, read_trace
@@ -41,22 +42,25 @@ class Profile:
 
     def __enter__(self) -> Self:
         refuse_fork()
-        self._folder.mkdir(parents=True, exist_ok=True)
-        self._limits, self._limits_source = device_limits(self._device, self._program.options.dtype)
-        options = jax.profiler.ProfileOptions()
-        options.python_tracer_level = 0  # Tracing every Python call would make the host the bottleneck.
         try:
-            jax.profiler.start_trace(self._folder, create_perfetto_trace=True, profiler_options=options)
-        except RuntimeError as error:
-            raise RequestError(f"cannot start a profile: {error}") from None
-        self._loop.between_steps(lambda: self._log_to(self._log))
+            self._folder.mkdir(parents=True, exist_ok=True)
+        except (FileExistsError, NotADirectoryError):
+            raise RequestError(
+                f"a profile needs a folder, but a file is in the way of {quote(str(self._folder))}"
+            ) from None
+        self._limits, self._limits_source = device_limits(self._device, self._program.options.dtype)
+        try:
+            self._loop.between_steps(self._start)
+        except KeyboardInterrupt:  # The engine starts the trace all the same.
+            self._loop.between_steps(self._stop)
+            raise
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
-            self._loop.between_steps(lambda: self._log_to(None))
+            self._loop.between_steps(self._stop)
         finally:
-            jax.profiler.stop_trace()
+            self._stop()  # Also if the device has failed.
         if kind is None:
             self.report = self._analyse()
             (self._folder / REPORT_FILE).write_text(json.dumps(self.report), encoding="utf-8")
@@ -66,18 +70,40 @@ class Profile:
     def __str__(self) -> str:
         return as_text(self.report) if self.report else "a profile that has not finished"
 
-    def _log_to(self, log: list[Step | Key] | None) -> None:
-        self._engine.runner.programs.log = log
+    def _start(self) -> None:
+        """The trace and the log begin and end together, so that they hold the same steps of a running request."""
+        options = jax.profiler.ProfileOptions()
+        options.python_tracer_level = 0  # Tracing every Python call would make the host the bottleneck.
+        try:
+            jax.profiler.start_trace(self._folder, create_perfetto_trace=True, profiler_options=options)
+        except RuntimeError as error:
+            raise RequestError(f"cannot start a profile: {error}") from None
+        self._log = self._engine.runner.programs.log = []
+
+    def _stop(self) -> None:
+        programs = self._engine.runner.programs
+        if programs.log is self._log:
+            programs.log = None
+            jax.profiler.stop_trace()
+
+    def _steps_and_launches(self) -> tuple[list[Step], list[tuple[Key, int | None]]]:
+        """Each launch has its step's place, or None if it is warming up."""
+        steps: list[Step] = []
+        launches: list[tuple[Key, int | None]] = []
+        step = None
+        for entry in self._log:
+            if not isinstance(entry, Step):
+                launches.append((entry, step))
+            elif entry.rows:
+                step = len(steps)
+                steps.append(entry)
+            else:
+                step = None
+        return steps, launches
 
     def _analyse(self) -> dict[str, Any]:
         programs = self._engine.runner.programs
-        steps: list[Step] = []
-        launches: list[tuple[Key, int]] = []
-        for entry in self._log:
-            if isinstance(entry, Step):
-                steps.append(entry)
-            elif steps:
-                launches.append((entry, len(steps) - 1))
+        steps, launches = self._steps_and_launches()
         if not steps:
             warn("the model ran no step inside the profile, so its report is empty")
         file = max(self._folder.glob("plugins/profile/*/*.xplane.pb"), key=lambda path: path.stat().st_mtime)
@@ -88,12 +114,9 @@ class Profile:
                 "the trace holds none of the device's work, so the report is empty; on a GPU the profiler needs "
                 "CUPTI, some free memory, and no other profiler"
             )
-        kernels: list[list[Located]] = [[] for _ in steps]
-        step = 0
-        for launch, located in self._locate(trace.device, [key for key, _ in launches]) if launches else ():
-            if launch is not None:
-                _, step = launches[launch]
-            kernels[step].append(located)
+        if trace.steps_of_other_models:
+            warn("another model ran inside the profile, and its time may count as this one's; run them one at a time")
+        kernels, others = self._by_step(trace.device, len(steps), launches)
         paths = ((place.path, event) for own in kernels for event, place in own)
         add_spec_track(file.with_name("perfetto_trace.json.gz"), paths)
         return {
@@ -103,8 +126,32 @@ class Profile:
             "memory": memory_by_kind(self._program, (programs[key] for key in dict(launches)), self._device),
             "limits": self._limits._asdict(),
             "limits_source": self._limits_source,
-            "phases": report_phases(self._program, list(zip(steps, kernels, strict=True)), trace.host, self._limits),
+            "phases": report_phases(
+                self._program, list(zip(steps, kernels, strict=True)), trace.host, others, self._limits
+            ),
+            "other_programs": seconds_by_program(others),
         }
+
+    def _by_step(
+        self, events: list[Event], steps: int, launches: list[tuple[Key, int | None]]
+    ) -> tuple[list[list[Located]], list[Event]]:
+        """The kernels of each step, and those of programs that are no part of one, such as a user's own."""
+        if not steps:
+            return [], [event for event in events if event.module]
+        kernels: list[list[Located]] = [[] for _ in range(steps)]
+        others = []
+        step: int | None = 0
+        for launch, located in self._locate(events, [key for key, _ in launches]):
+            if launch is not None:
+                _, step = launches[launch]
+            elif located.event.module:  # A copy to or from the host has none, and stays with the step before it.
+                others.append(located.event)
+                continue
+            if step is None:
+                others.append(located.event)
+            else:
+                kernels[step].append(located)
+        return kernels, others
 
     def _locate(self, events: list[Event], keys: list[Key]) -> Iterator[tuple[int | None, Located]]:
         """Each event, with its place in `keys`, the log of launched programs."""

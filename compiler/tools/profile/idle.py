@@ -9,6 +9,7 @@ from compiler.tools.profile.trace import Event
 BETWEEN_KERNELS = "between kernels"
 _LAUNCH_LATENCY = "launch latency"
 _NO_WORK = "no request"
+_OTHER_PROGRAMS = "other programs run"
 _CAUSES = {
     "schedule": "host schedules",
     "step": "host launches",
@@ -25,12 +26,16 @@ class Gap(NamedTuple):
     cause: str
 
 
-def gaps_of_step(kernels: Sequence[Event], began: float, launched: float, host: Sequence[Event]) -> Iterator[Gap]:
+def gaps_of_step(
+    kernels: Sequence[Event], began: float, launched: float, host: Sequence[Event], others: Sequence[Event] = ()
+) -> Iterator[Gap]:
     """From `began`, where the step before it ended. The host had launched all of this one at `launched`."""
     reached = began
     for index, kernel in enumerate(kernels):
         if kernel.start > reached:
-            if reached < launched:
+            if sum(max(_overlap(each, reached, kernel.start), 0) for each in others) > (kernel.start - reached) / 2:
+                cause = _OTHER_PROGRAMS
+            elif reached < launched:
                 cause = _what_the_host_did(host, reached, kernel.start)
             else:
                 cause = BETWEEN_KERNELS if index else _LAUNCH_LATENCY
@@ -43,7 +48,7 @@ def _what_the_host_did(host: Sequence[Event], start: float, end: float) -> str:
     seconds = defaultdict(float, {_NO_WORK: end - start})
     enclosing: list[Event] = []
     for activity in host:
-        overlap = min(activity.end, end) - max(activity.start, start)
+        overlap = _overlap(activity, start, end)
         if overlap <= 0:
             continue
         while enclosing and enclosing[-1].end <= activity.start:
@@ -52,3 +57,7 @@ def _what_the_host_did(host: Sequence[Event], start: float, end: float) -> str:
         seconds[_CAUSES[activity.name]] += overlap
         enclosing.append(activity)
     return max(seconds, key=seconds.__getitem__)
+
+
+def _overlap(event: Event, start: float, end: float) -> float:
+    return min(event.end, end) - max(event.start, start)

@@ -44,15 +44,31 @@ class _Total:
 
 
 def report_phases(
-    program: Program, steps: Sequence[tuple[Step, list[Located]]], host: Sequence[Event], limits: Limits
+    program: Program,
+    steps: Sequence[tuple[Step, list[Located]]],
+    host: Sequence[Event],
+    others: Sequence[Event],
+    limits: Limits,
 ) -> dict[str, Any]:
+    """`others` are the device's events that belong to no step."""
     phases = defaultdict(list)
-    for traced in _traced(steps, host):
-        phases["decode" if traced.step.tokens == len(traced.step.rows) else "prefill"].append(traced)
+    for traced in _traced(steps, host, others):
+        step = traced.step
+        decodes = step.tokens == len(step.rows) and not (step.scoring or step.prompt_logprobs)
+        phases["decode" if decodes else "prefill"].append(traced)
     return {name: _phase(program, own, limits) for name, own in phases.items()}
 
 
-def _traced(steps: Sequence[tuple[Step, list[Located]]], host: Sequence[Event]) -> Iterator[TracedStep]:
+def seconds_by_program(events: Sequence[Event]) -> dict[str, float]:
+    seconds = defaultdict[str, float](float)
+    for event in events:
+        seconds[event.module or "(copies)"] += event.seconds
+    return dict(sorted(seconds.items(), key=lambda item: -item[1]))
+
+
+def _traced(
+    steps: Sequence[tuple[Step, list[Located]]], host: Sequence[Event], others: Sequence[Event]
+) -> Iterator[TracedStep]:
     launches = (each for each in host if each.name == "step")
     began = None
     for (step, kernels), launch in zip(steps, launches, strict=False):
@@ -63,7 +79,9 @@ def _traced(steps: Sequence[tuple[Step, list[Located]]], host: Sequence[Event]) 
             began = min(launch.start, events[0].start)
         ended = max(event.end for event in events)
         meanwhile = [each for each in host if each.end > began and each.start < ended]
-        yield TracedStep(step, kernels, began, meanwhile, list(gaps_of_step(events, began, launch.end, meanwhile)))
+        rivals = [each for each in others if each.end > began and each.start < ended]
+        gaps = list(gaps_of_step(events, began, launch.end, meanwhile, rivals))
+        yield TracedStep(step, kernels, began, meanwhile, gaps)
         began = ended
 
 

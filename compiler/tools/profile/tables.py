@@ -44,6 +44,11 @@ def idle_causes(phase: dict[str, Any]) -> list[list[str]]:
     return [[cause, f"{seconds * 1e6:,.1f}"] for cause, seconds in phase["idle"].items()]
 
 
+def other_programs(report: dict[str, Any]) -> list[list[str]]:
+    slowest = list(report.get("other_programs", {}).items())[:_SLOWEST]
+    return [[name, f"{seconds * 1e6:,.1f}"] for name, seconds in slowest]
+
+
 def memory(report: dict[str, Any]) -> list[list[str]]:
     kinds = {kind: size for kind, size in report["memory"]["kinds"].items() if size}
     sizes = kinds | {"all of these": sum(kinds.values())}
@@ -75,6 +80,8 @@ def as_text(report: dict[str, Any]) -> str:
         for title, rows in ("All layers", phase["kinds"]), ("Slowest nodes", phase["equations"][:_SLOWEST]):
             parts.append(table(title, COLUMNS, [[row["name"], *cells(row)] for row in rows]))
         parts.append(table("Idle", ["µs a step"], idle_causes(phase)))
+    if others := other_programs(report):
+        parts.append(table("Other programs", ["µs in all"], others))
     parts.append(table("Peak memory", ["MB"], memory(report)))
     parts += (visible(f"{part}: {settings}") for part, settings in record(report).items())
     return render(parts)

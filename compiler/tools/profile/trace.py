@@ -15,6 +15,8 @@ class Event(NamedTuple):
     name: str
     module: str = ""
     instruction: str = ""
+    run: int = 0
+    """On a CPU, it tells one launch of a module from the next."""
 
     @property
     def end(self) -> float:
@@ -24,6 +26,7 @@ class Event(NamedTuple):
 class Trace(NamedTuple):
     device: list[Event]
     host: list[Event]
+    steps_of_other_models: int = 0
 
 
 def read_trace(file: Path, ordinal: int) -> Trace:
@@ -35,8 +38,16 @@ def read_trace(file: Path, ordinal: int) -> Trace:
     on_device = [event for line in gpu_lines if line.name.startswith("Stream") for event in line.events]
     if not any(plane.name.startswith("/device:GPU") for plane in planes):
         on_device = [event for event in on_host if _is_instruction(event, ordinal)]
-    activities = (event for event in on_host if event.name in HOST_ACTIVITIES)
-    return Trace(sorted(map(_event, on_device)), sorted(map(_event, activities)))
+    activities: list[Any] = []
+    steps_of_other_models = 0
+    for thread in threads:
+        # A user's own annotations may have the same names, but not the engine's mark on a step.
+        named = [event for event in thread.events if event.name in HOST_ACTIVITIES]
+        marks = [dict(event.stats).get("profiled") for event in named]
+        steps_of_other_models += marks.count(0)
+        if any(marks):
+            activities += (event for event, mark in zip(named, marks, strict=True) if mark or event.name != "step")
+    return Trace(sorted(map(_event, on_device)), sorted(map(_event, activities)), steps_of_other_models)
 
 
 def _is_instruction(event: Any, ordinal: int) -> bool:
@@ -47,4 +58,5 @@ def _is_instruction(event: Any, ordinal: int) -> bool:
 def _event(event: Any) -> Event:
     stats = dict(event.stats)
     module = str(stats.get("hlo_module", "")).removeprefix("jit_")
-    return Event(event.start_ns / 1e9, event.duration_ns / 1e9, event.name, module, str(stats.get("hlo_op", "")))
+    instruction, run = str(stats.get("hlo_op", "")), int(stats.get("run_id", 0))
+    return Event(event.start_ns / 1e9, event.duration_ns / 1e9, event.name, module, instruction, run)
