@@ -2,7 +2,6 @@
 
 import functools
 import os
-from pathlib import Path
 from typing import Annotated
 
 import jax
@@ -15,8 +14,10 @@ from compiler.spec.bundled import DEVICES
 from compiler.spec.document import Node, read_document
 from compiler.spec.faults import Faults
 from compiler.spec.fields import validate
+from compiler.weights.files import as_path
 
-type _Figure = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]
+type _Figure = Annotated[float, Field(strict=True, ge=1_000_000, le=10**18, allow_inf_nan=False)]
+"""The lower bound catches a figure in gigabytes or teraflops."""
 
 
 class DataSheet(BaseModel):
@@ -29,7 +30,8 @@ class DataSheet(BaseModel):
     memory_bytes: _Figure
     bytes_per_second: _Figure
     flops_per_second: _Figure
-    compute_capability: _Figure
+    compute_capability: Annotated[float, Field(strict=True, gt=0, lt=50)]
+    """9.0, and not the 90 of `sm_90`."""
     multiprocessors: Annotated[int, Field(strict=True, gt=0)]
 
     @property
@@ -47,11 +49,11 @@ def bundled_sheets() -> dict[str, DataSheet]:
 def find_data_sheet(device: str | os.PathLike[str]) -> DataSheet:
     """By a bundled card's name, or from a file."""
     sheets = bundled_sheets()
-    if isinstance(device, str) and device.lower() in sheets:
-        return sheets[device.lower()]
-    if isinstance(device, str | os.PathLike) and Path(device).is_file():
+    if isinstance(device, str) and (name := device.lower().replace(" ", "-")) in sheets:
+        return sheets[name]
+    if (path := as_path(device, "device", CapabilityError)).is_file():
         faults = Faults()
-        return _sheet(read_document(Path(device), faults), faults)
+        return _sheet(read_document(path, faults), faults)
     raise CapabilityError(f"device={quote(device)} is unknown; use a YAML file, or one of {', '.join(sheets)}")
 
 

@@ -69,10 +69,10 @@ class Explanation:
             )
         devices = Devices.absent(gpu, settled.mesh)
         self._batch = as_python_scalar(batch)
-        self._program = _program(spec, settled, devices, formats)
+        self._program, self._refusal = _program(spec, settled, devices, formats)
         if is_integer(self._batch) and self._program.options.max_sequences < self._batch <= settled.max_sequences:
             enough = replace(settled, max_sequences=self._batch, fit_sequences=False)
-            self._program = _program(spec, enough, devices, formats)
+            self._program, self._refusal = _program(spec, enough, devices, formats)
         plan = self._program.cache_plan
         self._length = min(1024, plan.context) if length is None else as_python_scalar(length)
         for name, value, most in (
@@ -96,7 +96,7 @@ class Explanation:
         groups = self._cache_groups()
         in_use = bytes_per_device((program.abstract_weights, program.abstract_kv)) + sampler_bytes(program)
         capacity = self._target.memory_stats()["bytes_limit"]
-        fits = in_use <= capacity
+        fits = in_use <= capacity and self._refusal is None
         sequences = self._sequences_that_fit(self._length) if fits else 0
         decode, prefill = [Chunks(self._length - 1, 1, self._batch)], [Chunks(0, self._length, self._batch)]
         return {
@@ -105,6 +105,7 @@ class Explanation:
             "mesh": program.graph.mesh._asdict(),
             "limits": limits._asdict(),
             "fits": fits,
+            "why_no_room": self._refusal,
             "capacity": self._capacity() if fits else [],
             "best_rates": self._best_rates(sequences),
             "why_no_kernels": self._why_no_kernels(),
@@ -211,12 +212,14 @@ class Explanation:
         }
 
 
-def _program(spec: Spec, options: Options, devices: Devices, formats: Formats) -> Program:
+def _program(spec: Spec, options: Options, devices: Devices, formats: Formats) -> tuple[Program, str | None]:
+    """If `compile` would find no room for a pool: the smallest program, and the words of that refusal."""
     with warnings.catch_warnings(action="ignore"):  # The reasons for XLA are part of the explanation.
         try:
-            return Program(spec, options, devices, formats)
-        except CapabilityError:  # A model that leaves no room for a pool is explained too. Other errors recur.
-            return Program(spec, replace(options, kv_pages=1), devices, formats)
+            return Program(spec, options, devices, formats), None
+        except CapabilityError as error:  # Other errors recur.
+            sequences = 1 if options.fit_sequences else options.max_sequences
+            return Program(spec, replace(options, kv_pages=1, max_sequences=sequences), devices, formats), str(error)
 
 
 def _node_as_dict(path: str, node: Node) -> dict[str, Any]:

@@ -32,6 +32,8 @@ def _verdict(facts: Facts) -> Iterator[str]:
         f"  Memory per device: {_gigabytes(facts['device_bytes'])} of {_gigabytes(facts['device_capacity_bytes'])}, "
         f"with {_gigabytes(facts['device_weight_bytes'])} of weights and {_gigabytes(facts['kv_bytes'])} of KV"
     )
+    if facts["why_no_room"]:
+        yield f"  With a step's scratch memory counted: {visible(facts['why_no_room'])}"
     if facts["why_no_kernels"]:
         yield f"  Kernels: none, as {facts['why_no_kernels']}. XLA runs every node, far below the best rates."
     else:

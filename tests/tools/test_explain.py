@@ -40,7 +40,17 @@ def test_the_graph_after_a_pass():
         explanation.graph("merge")
 
 
-@pytest.mark.parametrize("option", [{"device": "v100"}, {"device": 3}, {"batch": 0}, {"length": 10**6}], ids=str)
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"device": "v100"},
+        {"device": 3},
+        pytest.param({"device": "a" * 5000}, id="long"),
+        {"batch": 0},
+        {"length": 10**6},
+    ],
+    ids=str,
+)
 def test_a_bad_option_is_named(option):
     with pytest.raises(compiler.CapabilityError, match=next(iter(option))):
         compiler.explain("gpt-oss-20b", **option)
@@ -67,8 +77,21 @@ MANUAL = (Path(__file__).parents[2] / "docs/explain.md").read_text()
 OWN_FIGURES = re.search(r"```yaml\n(.*?)```", MANUAL, re.DOTALL)[1]
 
 
+def test_weights_that_leave_no_room_for_a_step_do_not_fit(tmp_path):
+    (path := tmp_path / "gpu.yaml").write_text(OWN_FIGURES.replace("24e9", "19e9"))
+    explanation = compiler.explain("qwen3-8b", path)
+    facts = explanation.as_dict()
+    assert facts["device_bytes"] < facts["device_capacity_bytes"] and not facts["fits"]
+    assert facts["why_no_room"] in str(explanation)
+
+
+def test_a_model_that_does_not_fit_is_not_charged_for_sequences_that_nobody_asked_for():
+    facts = compiler.explain("qwen3.8-27b", "rtx-4090").as_dict()
+    assert not facts["fits"] and facts["device_bytes"] < 1.05 * facts["device_weight_bytes"]
+
+
 def test_the_answer_comes_before_the_graph():
-    explanation = compiler.explain("qwen3-8b", "RTX-4090")
+    explanation = compiler.explain("qwen3-8b", "RTX 4090")
     facts, text = explanation.as_dict(), str(explanation)
     assert text.startswith("qwen3-8b fits on NVIDIA GeForce RTX 4090.")
     assert text.index("compute capability 9.0") < text.index("Tokens/s") < text.index("layers.0")
@@ -109,7 +132,14 @@ def test_a_users_own_figures(tiny_gpt_oss, tmp_path, encoding):
 
 @pytest.mark.parametrize(
     ("right", "wrong", "named"),
-    [("24e9", "24 GB", "memory_bytes"), ("600e9", "0", "bytes_per_second"), ("multiprocessors", "sms", "sms")],
+    [
+        ("24e9", "24 GB", "memory_bytes"),
+        ("24e9", "1e300", "memory_bytes"),
+        ("600e9", "0", "bytes_per_second"),
+        ("600e9", "600", "bytes_per_second"),
+        ("8.6", "86", "compute_capability"),
+        ("multiprocessors", "sms", "sms"),
+    ],
 )
 def test_a_wrong_figure_is_named_with_its_line(tmp_path, right, wrong, named):
     (path := tmp_path / "gpu.yaml").write_text(OWN_FIGURES.replace(right, wrong))
