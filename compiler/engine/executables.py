@@ -48,11 +48,9 @@ class CachedExecutable(NamedTuple):
         """And keep the result.
 
         An executable that came from JAX's cache can lose its code when it is serialised again. JAX has no way to skip
-        its cache for one program, so the options also disable a pass of a random name, which no earlier entry has.
+        its cache for one program, so it gets a random key, which no earlier entry has.
         """
-        options = dict(options or {})
-        passes = options.get("xla_disable_hlo_passes"), secrets.token_hex()
-        compiled = lowered.compile(options | {"xla_disable_hlo_passes": ",".join(filter(None, passes))})
+        compiled = lowered.compile(keyed_by(secrets.token_hex(), options))
         self._save(compiled)
         return compiled
 
@@ -70,6 +68,13 @@ class CachedExecutable(NamedTuple):
 
     def _checksum(self, pickled: bytes) -> bytes:
         return hashlib.sha256(self.file.name.encode() + pickled).digest()
+
+
+def keyed_by(word: str, options: dict[str, Any] | None) -> dict[str, Any]:
+    """Compiler options that make `word` part of the key in JAX's cache. They disable a pass that does not exist."""
+    options = options or {}
+    passes = options.get("xla_disable_hlo_passes"), word
+    return options | {"xla_disable_hlo_passes": ",".join(filter(None, passes))}
 
 
 def cached_executable(program: Program, key: object) -> CachedExecutable | None:

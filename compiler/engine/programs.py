@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from compiler.engine.executables import CachedExecutable, cached_executable
+from compiler.engine.executables import CachedExecutable, cached_executable, keyed_by
+from compiler.engine.fingerprint import fingerprint
 from compiler.engine.messages import Scores
 from compiler.engine.sampling import truncation
 from compiler.engine.sampling.logprobs import Likeliest, likeliest, logprobs_of
@@ -123,9 +124,18 @@ class Programs:
 
         def finish() -> None:
             options = self._compiler_options(key)
-            self._compiled[key] = entry.compile(lowered, options) if entry else lowered.compile(options)
+            if entry:
+                self._compiled[key] = entry.compile(lowered, options)
+            else:
+                self._compiled[key] = lowered.compile(self._keyed_by_names(key, options))
 
         return finish
+
+    def _keyed_by_names(self, key: Key, options: dict[str, Any] | None) -> dict[str, Any] | None:
+        """JAX's cache ignores scopes, so after an op is renamed, it would give a profile a step with the old names."""
+        if isinstance(key, SamplerKey | str) or not jax.config.jax_compilation_cache_dir:
+            return options
+        return keyed_by(fingerprint([node.name for _, node in self._program.graph.nodes()]), options)
 
     def _entry(self, key: Key) -> CachedExecutable | None:
         return cached_executable(self._program, (key, self._compiler_options(key)))
