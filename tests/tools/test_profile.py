@@ -219,6 +219,45 @@ def test_a_profile_can_be_taken_again_but_not_inside_another(model, tmp_path):
         assert (profile.report["work"]["requests"], steps_of(profile)) == (1, {"prefill": 1, "decode": 2})
 
 
+@pytest.mark.slow
+def test_a_renamed_op_has_its_new_name_although_the_compile_cache_has_the_old(profiles, tmp_path):
+    if not jax.config.jax_compilation_cache_dir:
+        pytest.skip("needs JAX's compile cache")
+    (spec := tmp_path / "spec.yaml").write_text(
+        SPEC.replace("LAYERS", "1").replace("mlp:", "ffn:").replace("[mlp]", "[ffn]")
+    )
+    renamed = compiler.compile(spec, "random", kernels="xla", prefix_cache=False)
+    with renamed.profile(tmp_path) as profile:
+        renamed.generate([[1] * 20], compiler.Sampling(max_tokens=2))
+    for phase in profile.report["phases"].values():
+        assert "ffn.down" in [row["name"] for row in phase["kinds"]]
+
+
+@pytest.mark.slow
+def test_a_change_of_xla_flags_gives_a_warning(model, tmp_path, monkeypatch):
+    for name, flags in ("graphs", ""), ("plain", "--xla_gpu_enable_command_buffer="):
+        monkeypatch.setenv("XLA_FLAGS", flags)
+        with model.profile(tmp_path / name):
+            reply(model)
+    assert "Warning: options.XLA_FLAGS was None" in compiler.compare(tmp_path / "graphs", tmp_path / "plain")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (None, "No such file"),
+        ('{"spec": "a", "dev', "not JSON: .*line 1"),
+        ('{"spec": "a", "device": "b"}', "phases is missing"),
+        ('{"spec": "a", "device": "b", "phases": {"p": {"nodes": [{"name": "n", "seconds": NaN}]}}}', "seconds is nan"),
+    ],
+)
+def test_what_is_wrong_with_a_report_is_named(tmp_path, text, cause):
+    if text:
+        (tmp_path / "report.json").write_text(text)
+    with pytest.raises(compiler.RequestError, match=cause):
+        compiler.compare(tmp_path, tmp_path)
+
+
 def test_a_bad_folder_is_named(model, tmp_path):
     (tmp_path / "file").touch()
     for folder, message in (None, "a path, not None"), (tmp_path / "file", "a file is in the way"):

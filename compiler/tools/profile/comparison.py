@@ -7,12 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from pydantic import BaseModel, FiniteFloat
+from pydantic import BaseModel, FiniteFloat, ValidationError
 from rich.table import Table
 
 from compiler.errors import RequestError
 from compiler.quoting import quote, visible
 from compiler.tools.profile.tables import RECORD, REPORT_FILE, render, table
+from compiler.weights.files import as_path
 
 type Settings = dict[str, str | int | bool | None]
 
@@ -41,7 +42,7 @@ class _Report(BaseModel):
 
 def compare(before: str | os.PathLike[str], after: str | os.PathLike[str]) -> str:
     """Two folders that `profile` wrote, node by node, with the largest changes first."""
-    old, new = _read(Path(before)), _read(Path(after))
+    old, new = _read(as_path(before, "before", RequestError)), _read(as_path(after, "after", RequestError))
     parts: list[str | Table] = [visible(f"{old.spec} on {old.device}, then {new.spec} on {new.device}")]
     parts += (visible(f"Warning: {difference}.") for difference in _differences(old, new))
     for name in old.phases | new.phases:
@@ -90,10 +91,17 @@ def _any_layer(path: str) -> str:
 
 
 def _read(folder: Path) -> _Report:
-    path = folder if os.path.isfile(folder) else folder / REPORT_FILE  # noqa: PTH113  Never raises, for any name.
+    path = folder if folder.is_file() else folder / REPORT_FILE
     try:
         return _Report.model_validate(json.loads(path.read_bytes()))
-    except (OSError, ValueError, RecursionError):
-        raise RequestError(
-            f"{visible(str(path))} is not a profile's report; give a folder that `specjit profile` wrote"
-        ) from None
+    except OSError as error:
+        cause = str(error.strerror)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"])) or "its top level"
+        cause = f"{place} is {'missing' if first['type'] == 'missing' else quote(first['input'])}"
+    except (ValueError, RecursionError) as error:
+        cause = f"it is not JSON: {error}"
+    raise RequestError(
+        visible(f"{path} is not a profile's report ({cause}); give a folder that `specjit profile` wrote")
+    )

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.metadata
 import math
+import os
 import platform
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -23,6 +24,7 @@ def describe_run(program: Program, steps: Sequence[Step], device: jax.Device) ->
     packings = {str(weight.packing) for weight in program.graph.weights().values() if weight.packing}
     options = dataclasses.asdict(program.options) | {"kv_pages": program.cache_plan.pages[0]}
     del options["fit_sequences"]
+    options["XLA_FLAGS"] = os.environ.get("XLA_FLAGS") or None
     return {
         "model": {
             "layers": len(program.graph.blocks) - 2,
