@@ -145,7 +145,7 @@ def test_the_commands_take_a_mesh(odd_sizes, tmp_path):
 
     generate = f"generate {odd_sizes} '1 2 3' --ids --weights random --seed 0 --max-tokens 8"
     assert run(f"{generate} --mesh 'tensor=3, expert=2'") == run(generate) != ""
-    assert "attention.out_sum" in run(f"profile {odd_sizes} --out {tmp_path} --work 1x4+3 --mesh tensor=3")
+    assert "embedding.sum" in run(f"profile {odd_sizes} --out {tmp_path} --work 1x4+3 --mesh tensor=3")
     with pytest.raises(compiler.CapabilityError, match="as in tensor=2,expert=4, not 'tensor:3'"):
         run(f"{generate} --mesh tensor:3")
 
