@@ -22,6 +22,14 @@ def specjit(*arguments, stdin=""):
     return subprocess.run(command, cwd=ROOT, input=stdin, capture_output=True, text=True, check=False)
 
 
+@pytest.mark.parametrize("encoding", ["ascii", "cp1252"])
+def test_output_survives_an_encoding_that_lacks_its_characters(monkeypatch, encoding):
+    monkeypatch.setenv("PYTHONIOENCODING", encoding)
+    report = ROOT / "tests/compatibility/profile"
+    command = [sys.executable, "-m", "compiler", "compare", report, report]
+    assert b"layers.0.mlp" in subprocess.check_output(command, cwd=ROOT)
+
+
 @pytest.mark.hub
 def test_generate_prints_text():
     record = answers("pythia")

@@ -1,5 +1,6 @@
 """The `specjit` command. Each subcommand imports what it needs, so that the quick ones never load JAX."""
 
+import io
 import os
 import sys
 import warnings
@@ -48,6 +49,8 @@ def _common_options(
 
 def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # As stderr does with what its encoding lacks.
     try:
         app(prog_name="specjit")
     except (compiler.Error, OSError) as error:
