@@ -7,6 +7,7 @@ import pytest
 import compiler
 from compiler.tools.profile import attribute
 from compiler.tools.profile.idle import gaps_of_step
+from compiler.tools.profile.places import Places
 from compiler.tools.profile.schedule import COPY, LIBRARY, read_schedule
 from compiler.tools.profile.trace import Event
 from tests.h100 import compile_for_h100, needs_cuda_compiler
@@ -73,6 +74,19 @@ def test_a_lost_kernel_and_strangers_shift_nothing_in_a_real_schedule(tiny_gpt_o
     mosaic = [(expected, actual) for (name, _), expected, actual in pairs if "mosaic" in name]
     assert len(mosaic) > 90
     assert all(expected == actual for expected, actual in mosaic)
+
+
+@pytest.mark.parametrize(
+    "scope",
+    [
+        "layers.1/jit(_run_block)/(experts/mixture/psum:attention/out/psum)",
+        "layers.1/jit(_run_block)/experts/(mixture/psum:router/psum)",
+        "(layers.1/jit(_run_block)/experts/mixture/psum:layers.2/jit(_run_block)/attention/out/psum)",
+    ],
+)
+def test_an_instruction_that_xla_made_of_two_counts_for_the_first(tiny_gpt_oss, scope):
+    places = Places([compiler.lower(tiny_gpt_oss).graph])
+    assert places.of_scope(f"jit(decode_4)/shard_map/{scope}").path == "layers.1.experts.mixture"
 
 
 def test_a_kernel_that_starts_early_is_not_charged_for_its_wait():

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from compiler.ir.graph import Graph, Node
 
 _NODE = re.compile(r"\b(input|output|layers\.\d+)/jit\(_run_block\)/([^/]+)(/[^/]+)?")
+_MERGED = re.compile(r"/\(([^:]*):.*")
+"""XLA names an instruction that it made of several `common/(first:second)`. It counts for the first."""
 _WEIGHT = re.compile(r"weights\[\\?'(.*?)\\?'\]")
 _RUNTIME = re.compile(r"/(sampling|batch)\b")
 _ADDED_BY_PASSES = re.compile(r"#\d+|/fused$|\.split$")
@@ -47,7 +49,7 @@ class Places:
     def of_scope(self, scope: str) -> Place:
         if (found := _WEIGHT.match(scope)) and found[1] in self._by_weight:
             return self._by_weight[found[1]]
-        if found := _NODE.search(scope):
+        if found := _NODE.search(_MERGED.sub(r"/\1", scope)):
             block, op, equation = found.groups("")
             if place := self._by_scope.get((block, op + equation)) or self._by_scope.get((block, op)):
                 return place
