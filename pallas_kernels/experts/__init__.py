@@ -15,6 +15,7 @@ from pallas_kernels.matmul.problem import gathered
 from pallas_kernels.partial_sums import PartialSums
 
 __all__ = [
+    "MOST_UNSORTED_TOKENS",
     "Groups",
     "OwnExperts",
     "Router",
@@ -25,7 +26,7 @@ __all__ = [
     "unsupported_reason",
 ]
 
-_MOST_UNSORTED_TOKENS = 32
+MOST_UNSORTED_TOKENS = 32
 
 
 def unsupported_reason(dtype: DTypeLike) -> str | None:
@@ -63,7 +64,7 @@ def route(
     expert's routing weights.
     """
     tokens, experts = logits.shape
-    if backend is not Backend.XLA and tokens <= _MOST_UNSORTED_TOKENS:
+    if backend is not Backend.XLA and tokens <= MOST_UNSORTED_TOKENS:
         return hopper.route(logits, selection_bias, live, own, expert_scale, router=router, used=used, backend=backend)
     width = _tile_width(used, used * router.top_k / experts, matmul_backend)
     if backend is Backend.XLA:
