@@ -54,8 +54,9 @@ def test_the_longest_prefill_of_gpt_oss_120b_compiles_with_default_options():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("stage", [*STAGES, "sample"])
-def test_no_stage_of_sampling_stores_a_copy_of_the_logits(stage):
+def test_sampling_stores_no_copy_of_the_logits_but_top_ps_probabilities(stage):
     shapes = SamplerShapes(compiler.lower("gpt-oss-20b", kernels="pallas", max_sequences=256))
     function, arguments, donated = shapes.signature(SamplerKey(stage, 256))
     compiled = compile_for_h100(function, *arguments, donate=donated, **GPU_COMPILER_OPTIONS)
-    assert compiled.memory_analysis().temp_size_in_bytes < bytes_per_device(shapes.input(256)) / 10
+    copies = 1 if stage == "top_p" else 0
+    assert compiled.memory_analysis().temp_size_in_bytes < (copies + 0.1) * bytes_per_device(shapes.input(256))

@@ -31,7 +31,8 @@ def top_k(scores: jax.Array, cutoffs: jax.Array, metadata: Metadata) -> jax.Arra
     def count(chunks: jax.Array) -> jax.Array:
         return (chunks > -jnp.inf).astype(jnp.float32)
 
-    found = _radix_select(_chunked(scores), count, lambda _: metadata.top_k.astype(jnp.float32))
+    dividing = (size for size in range(_CHUNK, _CHUNK // 8, -1) if scores.shape[1] % size == 0)  # Padding costs a copy.
+    found = _radix_select(_chunked(scores, next(dividing, _CHUNK)), count, lambda _: metadata.top_k.astype(jnp.float32))
     return jnp.where(metadata.top_k > 0, jnp.maximum(cutoffs, found), cutoffs)
 
 
@@ -39,8 +40,9 @@ def top_p(scores: jax.Array, cutoffs: jax.Array, metadata: Metadata) -> jax.Arra
     """And min-p. Probabilities are among the tokens that the cutoffs have left."""
     best = scores.max(axis=1)
     temperature = jnp.maximum(metadata.temperature, _TINY)
-    chunks = _chunked(scores)
+    chunks = _chunked(scores, _CHUNK)
     relative = jnp.exp((chunks - best[:, None, None]) * (1 / temperature[:, None, None]))
+    # Stored once, in aligned chunks, they are quicker to search than to work out in every pass.
     mass = lax.optimization_barrier(jnp.where(survivors(chunks, cutoffs), relative, 0))
     least_mass = _radix_select(
         mass, lambda each: each, lambda total: jnp.maximum(metadata.top_p * total, _TINY), at_most_one=True
@@ -80,10 +82,10 @@ def _radix_select(values: jax.Array, weigh: Weigh, target_of: Weigh, *, at_most_
     return found
 
 
-def _chunked(scores: jax.Array) -> jax.Array:
+def _chunked(scores: jax.Array, size: int) -> jax.Array:
     """`[rows, chunks, size]`. Sums by chunk give even one row work for the whole GPU, and lose no small terms."""
     rows, vocab = scores.shape
-    size = min(vocab, _CHUNK)
+    size = min(vocab, size)
     return jnp.pad(scores, ((0, 0), (0, -vocab % size)), constant_values=-jnp.inf).reshape(rows, -1, size)
 
 
