@@ -125,6 +125,11 @@ def i32(value: int) -> ir.Value:
     return mgpu.c(value, ir.IntegerType.get_signless(32))
 
 
+def divmod_i32(value: ir.Value, by: int) -> tuple[ir.Value, ir.Value]:
+    """For a value that is never negative."""
+    return arith.divui(value, i32(by)), arith.remui(value, i32(by))
+
+
 def thread() -> ir.Value:
     """This CUDA thread's number in its warpgroup."""
     return arith.remui(mgpu.thread_idx(), i32(128))

@@ -107,18 +107,17 @@ class Programs:
         """Traces a program, unless it is on disk. Returns the rest of the work, which any thread can do."""
         entry = self._entry(key)
         if entry is None or not entry.exists():
-            return self._begin_compiling(key)
+            return self._begin_compiling(key, entry)
 
         def load() -> None:
             if loaded := entry.load():
                 self._compiled[key] = loaded
             else:
-                self._begin_compiling(key)()
+                self._begin_compiling(key, self._entry(key))()  # This thread's JAX settings may be others.
 
         return load
 
-    def _begin_compiling(self, key: Key) -> Callable[[], None]:
-        entry = self._entry(key)
+    def _begin_compiling(self, key: Key, entry: CachedExecutable | None) -> Callable[[], None]:
         with jax.default_device(self._devices.first):
             lowered = self._trace(key).lower()
 

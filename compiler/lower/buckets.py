@@ -1,9 +1,9 @@
 """The bounded set of step shapes."""
 
 from compiler.state.rows import Bucket
+from pallas_kernels.matmul.linear import MOST_STREAMED_TOKENS
 
 _FEW_ROWS = 8
-_MOST_STREAMED_ROWS = 64  # With more, dense projections leave the kernel that streams their weights.
 _LONG_PREFILL = 2048  # From here on, projecting the padding takes much of a step.
 _MOST_SCORED_TOKENS = 128  # Their logits can take a megabyte each.
 _LEAST_PROMPT_LOGPROB_TOKENS = 256
@@ -14,7 +14,7 @@ class Buckets:
 
     def __init__(self, sequences: int, step_tokens: int) -> None:
         few = min(_FEW_ROWS, sequences)
-        between = max(few, sequences // 2), min(_MOST_STREAMED_ROWS, sequences)
+        between = max(few, sequences // 2), min(MOST_STREAMED_TOKENS, sequences)
         shapes = {Bucket(rows, rows, decode=True) for rows in (1, *between, *_sizes(_FEW_ROWS, sequences))}
         if step_tokens // 2 >= _LONG_PREFILL:
             shapes.add(Bucket(few, step_tokens // 2, decode=False))

@@ -9,7 +9,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, memref, nvvm
 
-from pallas_kernels.fragments import READ_ONLY, address, i32, is_row, thread
+from pallas_kernels.fragments import READ_ONLY, address, divmod_i32, i32, is_row, thread
 from pallas_kernels.hopper import Backend, Ref
 from pallas_kernels.matmul.mxfp4 import BLOCK
 
@@ -33,7 +33,7 @@ def start_gather(tokens: Ref, sources: Ref, start: jax.Array, stage: Ref, backen
 
     @plgpu.inline_mgpu(arg_types=(READ_ONLY, READ_ONLY, plgpu.Layout.WG_SPLAT, swizzled))
     def copy(_: Any, tokens: ir.Value, sources: ir.Value, start: mgpu.FragmentedArray, stage: ir.Value) -> None:
-        own_row, chunk = arith.divui(thread(), i32(8)), arith.remui(thread(), i32(8))
+        own_row, chunk = divmod_i32(thread(), 8)
         first_column = arith.addi(start.registers.item(), arith.muli(chunk, i32(_CHUNK)))
         base = arith.addi(
             llvm.ptrtoint(first_column.type, mgpu.utils.memref_ptr(stage)), _offset(own_row, chunk, features)
@@ -67,7 +67,7 @@ def wait_for_gathers(in_flight: int, backend: Backend) -> None:
 
 def _offset(row: ir.Value, chunk: ir.Value, features: int) -> ir.Value:
     """In bytes, within the first block. A tile has 8 rows of 128 bytes, and the swizzle permutes each row's chunks."""
-    tile, row_in_tile = arith.divui(row, i32(8)), arith.remui(row, i32(8))
+    tile, row_in_tile = divmod_i32(row, 8)
     in_tile = arith.addi(arith.muli(row_in_tile, i32(128)), arith.muli(arith.xori(chunk, row_in_tile), i32(16)))
     return arith.addi(arith.muli(tile, i32(2 * 8 * features)), in_tile)
 

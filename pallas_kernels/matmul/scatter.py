@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, memref
 
-from pallas_kernels.fragments import READ_ONLY, address, i32, is_row, thread
+from pallas_kernels.fragments import READ_ONLY, address, divmod_i32, i32, is_row, thread
 from pallas_kernels.hopper import FRAGMENT, LANES, Ref
 
 _CHUNK = 8
@@ -56,11 +56,11 @@ def store_transposed(
             return memref.load(rows, [arith.index_cast(ir.IndexType.get(), token)])
 
         # `stmatrix` writes four 8 x 8 matrices, and each lane says where one row of one of them goes.
-        warp, lane = _divide(thread(), LANES)
-        matrix, token_in_matrix = _divide(lane, 8)
-        token_group, half = _divide(matrix, halves)
+        warp, lane = divmod_i32(thread(), LANES)
+        matrix, token_in_matrix = divmod_i32(lane, 8)
+        token_group, half = divmod_i32(matrix, halves)
         written = _sum(arith.muli(token_group, i32(8)), token_in_matrix), _sum(arith.muli(warp, i32(halves)), half)
-        own_token, own_chunk = _divide(thread(), chunks_per_token)
+        own_token, own_chunk = divmod_i32(thread(), chunks_per_token)
 
         rounds = values.registers.reshape(-1, 2)[:, :halves].reshape(-1, 4)
         own_rows = [row_of(_sum(own_token, i32(index * tokens_per_round))) for index in range(len(rounds))]
@@ -82,10 +82,6 @@ def _store_matrices(pointer: ir.Value, registers: list[ir.Value]) -> None:
     operands = [llvm.ptrtoint(word, pointer), *(llvm.bitcast(word, each) for each in registers)]
     instruction = "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {$1, $2, $3, $4};"
     llvm.inline_asm(ir.Type.parse("!llvm.void"), operands, instruction, "r,r,r,r,r,~{memory}", has_side_effects=True)
-
-
-def _divide(value: ir.Value, by: int) -> tuple[ir.Value, ir.Value]:
-    return arith.divui(value, i32(by)), arith.remui(value, i32(by))
 
 
 def _sum(first: ir.Value, *others: ir.Value) -> ir.Value:
