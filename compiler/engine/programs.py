@@ -15,10 +15,10 @@ from jax import lax
 from compiler.engine.executables import CachedExecutable, cached_executable, keyed_by
 from compiler.engine.fingerprint import fingerprint
 from compiler.engine.messages import Scores
-from compiler.engine.sampling import truncation
+from compiler.engine.sampling import gumbel, truncation
 from compiler.engine.sampling.logprobs import Likeliest, likeliest, logprobs_of
 from compiler.engine.sampling.metadata import WORDS, Metadata
-from compiler.engine.sampling.programs import SamplerInput, SamplerKey, SamplerShapes, sample
+from compiler.engine.sampling.programs import SamplerInput, SamplerKey, SamplerShapes, record
 from compiler.engine.step import Step
 from compiler.lower.program import Program, Weights
 from compiler.state.arrays import KV, map_pages
@@ -213,7 +213,7 @@ class Programs:
                     cutoffs = None
                     if key.top_p:
                         cutoffs = truncation.top_p(logits, jnp.zeros(len(logits), jnp.uint32), metadata)
-                    sampled, last = sample(logits, logits, cutoffs, metadata, last, touched)
+                    sampled, last = record(gumbel.draw(logits, cutoffs, metadata), logits, metadata, last, touched)
                 return (kv, last), sampled
 
             return lax.scan(step, (kv, last), jnp.arange(MULTI_STEP, dtype=jnp.int32))

@@ -74,8 +74,8 @@ class ModelRunner:
         if self.programs.log is not None:
             self.programs.log.append(Step())  # A profile must not charge these launches to the step before.
         for bucket in self.buckets.sampling * 2:
-            for stages in frozenset(), frozenset(STAGES):
-                self._launch(Step(stages=stages), bucket, before_sampling=lambda: None)
+            for step in Step(), Step(stages=frozenset(STAGES), greedy=False):
+                self._launch(step, bucket, before_sampling=lambda: None)
         jax.block_until_ready(self._sampler.last)
         self.needs_warm_up = False
 
@@ -83,7 +83,7 @@ class ModelRunner:
         bucket = self._bucket(step)
         keys = [self._key(step, bucket)]
         if not (step.scoring or isinstance(keys[0], MultiStep)):
-            keys += self._sampler.keys(step.stages, bucket.rows)
+            keys += self._sampler.keys(step, bucket.rows)
         return all(key in self.programs for key in keys)
 
     def run(self, step: Step, before_sampling: Callable[[], None]) -> Results | Scores:

@@ -195,6 +195,8 @@ class Scheduler:
             sequence.pending += 1
             index = end - sequence.prompt_length
             step.samples.append(range(index, index + 1))
+            if sequence.request.sampling.temperature:
+                step.greedy = False
             if sequence.stages:
                 step.stages |= sequence.stages
                 if sequence.request.matcher is not None:

@@ -28,6 +28,8 @@ class Step:
     mappings: list[PageMapping] = field(default_factory=list)
     stages: frozenset[Stage] = frozenset()
     """Of sampling, which one row or another needs."""
+    greedy: bool = True
+    """Whether every row that samples has a temperature of 0."""
     constrained: list[Sequence] = field(default_factory=list)
     """Those that sample under a grammar."""
     prompt_logprobs: list[PromptChunk] = field(default_factory=list)

@@ -53,7 +53,7 @@ def test_the_longest_prefill_of_gpt_oss_120b_compiles_with_default_options():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stage", [*STAGES, "sample"])
+@pytest.mark.parametrize("stage", [*STAGES, "sample", "argmax"])
 def test_sampling_stores_no_copy_of_the_logits_but_top_ps_probabilities(stage):
     shapes = SamplerShapes(compiler.lower("gpt-oss-20b", kernels="pallas", max_sequences=256))
     function, arguments, donated = shapes.signature(SamplerKey(stage, 256))

@@ -60,7 +60,7 @@ def test_the_forward_pass_does_not_wait_for_a_grammar(model, monkeypatch):
     monkeypatch.setattr(model._engine.scheduler, "commit", lambda *step: log.append("read") or commit(*step))
     model.generate([[1, 2]], sampling)
     order = [getattr(entry, "name", entry) for entry in log]
-    assert order[order.index("read") - 1 :][:5] == [Bucket(1, 1, decode=True), "read", "set_masks", "adjust", "sample"]
+    assert order[order.index("read") - 1 :][:5] == [Bucket(1, 1, decode=True), "read", "set_masks", "adjust", "argmax"]
 
 
 def test_a_grammar_that_gives_up_fails_its_own_request(model, monkeypatch):

@@ -10,6 +10,7 @@ from compiler.engine import runner
 from compiler.engine.messages import EngineRequest, SamplingParams
 from compiler.engine.sampling import adjust, gumbel, logprobs, truncation
 from compiler.engine.sampling.metadata import Metadata, encode_settings, pack_metadata
+from compiler.engine.sampling.programs import SamplerKey
 from tests.runtime.checks import assert_idle, greedy, random_tokens
 
 LOGITS = np.array([0.3, 2.0, -1.0, 1.2, -0.2, 0.9, -3.0, 1.7], np.float32)
@@ -141,6 +142,16 @@ def test_a_seed_gives_the_same_reply_among_any_neighbours(model):
     assert crowded.tokens == alone.tokens != reseeded.tokens
     assert unseeded.tokens != again.tokens
     assert alone.logprobs is None
+
+
+def test_a_greedy_reply_draws_no_noise_unless_a_neighbour_does(model, unpaged, monkeypatch):
+    prompt = random_tokens(0, 9)
+    for neighbour, program in (greedy(6), "argmax"), (Sampling(max_tokens=6, ignore_eos=True), "sample"):
+        log = []
+        monkeypatch.setattr(model._engine.runner.programs, "log", log)
+        done, _ = model.generate([prompt, [3]], [greedy(6), neighbour])
+        assert {entry.name for entry in log if isinstance(entry, SamplerKey)} == {program}
+        assert done.tokens == unpaged.logits(prompt + done.tokens)[len(prompt) - 1 : -1].argmax(axis=1).tolist()
 
 
 def test_the_penalty_covers_the_prompt_and_the_reply_even_when_cached(model, unpaged):

@@ -19,7 +19,7 @@ _MASKS_PER_CALL = 32
 class SamplerKey(NamedTuple):
     """Names one of these programs. Those that only write state have no rows."""
 
-    name: Stage | Literal["sample", "set_slot", "set_masks"]
+    name: Stage | Literal["sample", "argmax", "set_slot", "set_masks"]
     rows: int | None = None
 
 
@@ -71,6 +71,7 @@ class SamplerShapes:
             "top_p": Signature(_top_p, (given.logits, cutoffs, given.metadata)),
             "top_logprobs": Signature(logprobs.likeliest, (given.logits,)),
             "sample": Signature(_sample, (given, given.logits, cutoffs, self.last), donated=(3,)),
+            "argmax": Signature(_argmax, (given, given.logits, self.last), donated=(2,)),
         }
         return signatures[key.name]
 
@@ -78,16 +79,10 @@ class SamplerShapes:
         return self._devices.shaped(shape, dtype)
 
 
-def sample(
-    logits: jax.Array,
-    scores: jax.Array,
-    cutoffs: jax.Array | None,
-    metadata: Metadata,
-    last: jax.Array,
-    experts_touched: jax.Array,
+def record(
+    tokens: jax.Array, logits: jax.Array, metadata: Metadata, last: jax.Array, experts_touched: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """`[3, rows]`: the tokens, the bits of their log-probabilities and the experts touched; and the new `last`."""
-    tokens = gumbel.draw(scores, cutoffs, metadata)
     bits = lax.bitcast_convert_type(logprobs.logprobs_of(logits, tokens), jnp.int32)
     sampled = jnp.stack([tokens, bits, jnp.full_like(tokens, experts_touched)])
     return sampled, last.at[metadata.sampling_slot()].set(tokens, mode="drop")
@@ -95,7 +90,15 @@ def sample(
 
 def _sample(given: SamplerInput, scores: jax.Array, cutoffs: jax.Array, last: jax.Array) -> tuple[jax.Array, jax.Array]:
     metadata = Metadata.unpack(given.metadata)
-    sampled, last = sample(given.logits, scores, cutoffs, metadata, last, given.experts_touched)
+    tokens = gumbel.draw(scores, cutoffs, metadata)
+    sampled, last = record(tokens, given.logits, metadata, last, given.experts_touched)
+    return sampled[None], last
+
+
+def _argmax(given: SamplerInput, scores: jax.Array, last: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """For a step of greedy rows. A random number for each logit would cost more than all the rest of sampling."""
+    tokens = jnp.argmax(scores, axis=1).astype(jnp.int32)
+    sampled, last = record(tokens, given.logits, Metadata.unpack(given.metadata), last, given.experts_touched)
     return sampled[None], last
 
 

@@ -12,7 +12,7 @@ from compiler.engine.sampling.grammars import next_masks
 from compiler.engine.sampling.logprobs import Likeliest
 from compiler.engine.sampling.metadata import SETTING_WORDS, encode_settings, pack_metadata
 from compiler.engine.sampling.programs import SamplerInput, SamplerKey, SamplerShapes
-from compiler.engine.sampling.stages import STAGES, Stage
+from compiler.engine.sampling.stages import STAGES
 from compiler.engine.step import Step
 from compiler.lower.buckets import Buckets
 from compiler.lower.program import Program
@@ -48,12 +48,14 @@ class Sampler:
         return shapes.last, inputs, shapes.adjustments, {rows: shapes.cutoffs(rows) for rows in self._rows}
 
     def all_keys(self) -> list[SamplerKey]:
-        keys = [key for rows in self._rows for key in self.keys(frozenset(STAGES), rows)]
+        steps = Step(), Step(stages=frozenset(STAGES), greedy=False)
+        keys = [key for rows in self._rows for step in steps for key in self.keys(step, rows)]
         return [*keys, SamplerKey("set_slot"), SamplerKey("set_masks")]
 
     @staticmethod
-    def keys(stages: frozenset[Stage], rows: int) -> list[SamplerKey]:
-        return [SamplerKey("sample", rows), *(SamplerKey(stage, rows) for stage in STAGES if stage in stages)]
+    def keys(step: Step, rows: int) -> list[SamplerKey]:
+        stages = (SamplerKey(stage, rows) for stage in STAGES if stage in step.stages)
+        return [SamplerKey("argmax" if step.greedy else "sample", rows), *stages]
 
     def prepare(self, step: Step, rows: int) -> np.ndarray:
         """Sets up the slots of the sequences that the step admits, and returns its metadata."""
@@ -79,7 +81,10 @@ class Sampler:
             cutoffs = self._launch(SamplerKey("top_k", rows), scores, cutoffs, given.metadata)
         if "top_p" in step.stages:
             cutoffs = self._launch(SamplerKey("top_p", rows), scores, cutoffs, given.metadata)
-        sampled, self.last = self._launch(SamplerKey("sample", rows), given, scores, cutoffs, self.last)
+        if step.greedy:
+            sampled, self.last = self._launch(SamplerKey("argmax", rows), given, scores, self.last)
+        else:
+            sampled, self.last = self._launch(SamplerKey("sample", rows), given, scores, cutoffs, self.last)
         if "top_logprobs" in step.stages:
             return sampled, self._launch(SamplerKey("top_logprobs", rows), given.logits)
         return sampled, None
