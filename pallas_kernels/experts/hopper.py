@@ -1,6 +1,6 @@
 """Top-k routing for Hopper. A warp chooses the experts of each token.
 
-For a few tokens, one block also makes the tiles. Every expert in use gets one, which holds all the tokens. Reading its
+For a few tokens, one block then makes the tiles. Every expert in use gets one, which holds all the tokens. Reading its
 weights hides that waste, and nothing needs sorting or gathering.
 """
 
@@ -37,6 +37,8 @@ _LOWEST = np.iinfo(np.int32).min
 _HIGHEST = np.iinfo(np.int32).max
 _LEAST_KEY = _LOWEST + 1024
 """No score sorts lower. The keys below it mark experts as chosen, or as ruled out."""
+_MOST_COMPARISONS_IN_ONE_BLOCK = 32768
+"""Tokens x experts x top-k. Beyond it, one multiprocessor takes longer to choose than a second kernel to launch."""
 
 
 @dataclass(frozen=True)
@@ -59,26 +61,20 @@ class Inputs(NamedTuple):
     own: OwnExperts | None
 
 
-class Outputs(NamedTuple):
+class TileOutputs(NamedTuple):
     groups: Ref
     """The expert of each tile."""
     touched: Ref
     """`[1]`: the number of experts in use."""
     targets: Ref
     """`[tiles, tokens]`, as in `Routes`. None for one token, whose targets are constant."""
-    weights: Ref
-    """`[top_k * tokens]`: the routing weight of each route."""
 
 
-class Scratch(NamedTuple):
-    choices: Ref
-    """`[top_k * tokens]`: the expert of each route, or -1."""
+class TileScratch(NamedTuple):
     in_use: Ref
     """A flag for each expert, padded to a multiple of 64."""
-    chosen: Ref
-    """The barrier of the warpgroups that write `choices`."""
     flagged: Ref
-    """That of those that write `in_use`."""
+    """The barrier of the warpgroups that write them."""
 
 
 class Selection(NamedTuple):
@@ -102,7 +98,7 @@ def route(
     used: int,
     backend: Backend,
 ) -> Routes:
-    """Launch `route_kernel`, or `route_one_kernel` where it is enough."""
+    """Choose the experts and make their tiles, in the fewest kernels that keep it quick."""
     inputs = _in_groups(router, Inputs(logits, selection_bias, expert_scale, live.astype(jnp.int32), own))
     config = Config(router, backend)
     if used == 1 and not own:
@@ -119,14 +115,10 @@ def choose(
     router: Router,
     backend: Backend,
 ) -> tuple[jax.Array, jax.Array]:
-    """Launch `choose_kernel`. Returns what `scoring.choose` does."""
-    tokens = len(logits)
+    """Returns what `scoring.choose` does."""
     inputs = _in_groups(router, Inputs(logits, selection_bias, expert_scale, live.astype(jnp.int32), None))
-    out_type = [jax.ShapeDtypeStruct((router.top_k * tokens,), dtype) for dtype in (jnp.int32, jnp.float32)]
-    body = functools.partial(choose_kernel, Config(router, backend))
-    run = hopper.launch(body, "choose_experts", backend, blocks=tokens // WARPS, warpgroups=1, out_type=out_type)
-    choices, weights = run(inputs)
-    return choices.reshape(-1, tokens).T, weights.reshape(-1, tokens).T
+    choices, weights = _launch_choose(Config(router, backend), inputs)
+    return choices.reshape(-1, len(logits)).T, weights.reshape(-1, len(logits)).T
 
 
 def _in_groups(router: Router, inputs: Inputs) -> Inputs:
@@ -137,77 +129,85 @@ def _in_groups(router: Router, inputs: Inputs) -> Inputs:
     return inputs._replace(logits=logits, selection_bias=bias, expert_scale=scale)
 
 
+def _launch_choose(config: Config, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
+    tokens = len(inputs.logits)
+    out_type = [jax.ShapeDtypeStruct((config.router.top_k * tokens,), dtype) for dtype in (jnp.int32, jnp.float32)]
+    body = functools.partial(choose_kernel, config)
+    run = hopper.launch(body, "choose_experts", config.backend, blocks=tokens // WARPS, warpgroups=1, out_type=out_type)
+    return run(inputs)
+
+
 def _launch_many(config: Config, inputs: Inputs, experts: int, used: int) -> Routes:
     top_k = config.router.top_k
     most_tiles = min(experts, used * top_k)
     tokens = len(inputs.logits)
-    out_type = Outputs(
+    out_type = TileOutputs(
         groups=jax.ShapeDtypeStruct((most_tiles,), jnp.int32),
         touched=jax.ShapeDtypeStruct((1,), jnp.int32),
         targets=jax.ShapeDtypeStruct((most_tiles, tokens), jnp.int32),
-        weights=jax.ShapeDtypeStruct((top_k * tokens,), jnp.float32),
     )
     runs = pl.cdiv(experts, MMA_ROWS)
-    scratch = Scratch(
-        choices=plgpu.SMEM((top_k * tokens,), jnp.int32),
-        in_use=plgpu.SMEM((runs * MMA_ROWS,), jnp.int32),
-        chosen=plgpu.Barrier(num_arrivals=tokens // WARPS),
-        flagged=plgpu.Barrier(num_arrivals=runs),
-    )
-    run = hopper.launch(
-        functools.partial(route_kernel, config),
-        "route",
-        config.backend,
-        blocks=1,
-        warpgroups=max(tokens // WARPS, runs),
-        out_type=[out_type],
-        scratch_types=[scratch],
-    )
-    [outputs] = run(inputs)
+    scratch = TileScratch(in_use=plgpu.SMEM((runs * MMA_ROWS,), jnp.int32), flagged=plgpu.Barrier(num_arrivals=runs))
+    if inputs.logits.size * top_k > _MOST_COMPARISONS_IN_ONE_BLOCK:
+        choices, weights = _launch_choose(config, inputs)
+        run = hopper.launch(
+            functools.partial(tiles_kernel, config),
+            "expert_tiles",
+            config.backend,
+            blocks=1,
+            warpgroups=runs,
+            out_type=[out_type],
+            scratch_types=[scratch],
+        )
+        [outputs] = run(choices)
+    else:
+        routes = (top_k * tokens,)
+        run = hopper.launch(
+            functools.partial(route_kernel, config),
+            "route",
+            config.backend,
+            blocks=1,
+            warpgroups=max(tokens // WARPS, runs),
+            out_type=[out_type, jax.ShapeDtypeStruct(routes, jnp.float32)],
+            scratch_types=[plgpu.SMEM(routes, jnp.int32), plgpu.Barrier(num_arrivals=tokens // WARPS), scratch],
+        )
+        outputs, weights = run(inputs)
     tiles = Tiles(outputs.groups, counts=None, used=outputs.touched)
-    return Routes(tiles, outputs.targets, None, outputs.weights.reshape(top_k, tokens), outputs.touched)
+    return Routes(tiles, outputs.targets, None, weights.reshape(top_k, tokens), outputs.touched)
 
 
 def _launch_one(config: Config, inputs: Inputs) -> Routes:
     top_k = config.router.top_k
     tokens = len(inputs.logits)
-    out_type = Outputs(
-        groups=jax.ShapeDtypeStruct((top_k,), jnp.int32),
-        touched=jax.ShapeDtypeStruct((1,), jnp.int32),
-        targets=None,
-        weights=jax.ShapeDtypeStruct((top_k * tokens,), jnp.float32),
-    )
+    tile_types = TileOutputs(jax.ShapeDtypeStruct((top_k,), jnp.int32), jax.ShapeDtypeStruct((1,), jnp.int32), None)
+    out_type = [tile_types, jax.ShapeDtypeStruct((top_k * tokens,), jnp.float32)]
     body = functools.partial(route_one_kernel, config)
-    run = hopper.launch(body, "route", config.backend, blocks=1, warpgroups=tokens // WARPS, out_type=[out_type])
-    [outputs] = run(inputs)
+    run = hopper.launch(body, "route", config.backend, blocks=1, warpgroups=tokens // WARPS, out_type=out_type)
+    outputs, weights = run(inputs)
     targets = np.full((top_k, tokens), -1, np.int32)
     targets[:, 0] = np.arange(top_k) * tokens
     tiles = Tiles(outputs.groups, counts=None, used=None)
-    return Routes(tiles, jnp.asarray(targets), None, outputs.weights.reshape(top_k, tokens), outputs.touched)
+    return Routes(tiles, jnp.asarray(targets), None, weights.reshape(top_k, tokens), outputs.touched)
 
 
-def route_kernel(config: Config, inputs: Inputs, outputs: Outputs, scratch: Scratch) -> None:
-    """The body. A warpgroup routes four tokens, and then makes the tiles of a run of 64 experts."""
+def route_kernel(
+    config: Config, inputs: Inputs, outputs: TileOutputs, weights: Ref, choices: Ref, chosen: Ref, scratch: TileScratch
+) -> None:
+    """`choose_kernel` and then `tiles_kernel` in one block, with the barrier `chosen` between them."""
     warpgroup = lax.axis_index("warpgroup")
-    store = functools.partial(scatter, layout=_layout(inputs), backend=config.backend)
 
     @pl.when(warpgroup < len(inputs.logits) // WARPS)
     def _() -> None:
-        routes, experts, weights, live = select_top_k(config.router, inputs, warpgroup * WARPS)
-        if inputs.own:
-            experts = inputs.own.among(experts)
-        experts = jnp.where(live, experts, -1)
-        store(scratch.choices, routes, experts)
-        store(outputs.weights, routes, jnp.where(experts >= 0, weights, 0))
-        plgpu.barrier_arrive(scratch.chosen)
+        _choose_for_four(config, inputs, warpgroup * WARPS, choices, weights)
+        plgpu.barrier_arrive(chosen)
 
     @pl.when(warpgroup < len(scratch.in_use) // MMA_ROWS)
     def _() -> None:
-        plgpu.barrier_wait(scratch.chosen)
-        _make_tiles(config, outputs, scratch, warpgroup * MMA_ROWS)
+        plgpu.barrier_wait(chosen)
+        tiles_kernel(config, choices, outputs, scratch)
 
 
-def route_one_kernel(config: Config, inputs: Inputs, outputs: Outputs) -> None:
+def route_one_kernel(config: Config, inputs: Inputs, outputs: TileOutputs, routing_weights: Ref) -> None:
     """The body where only the first token can be live. Its experts all differ, so each choice is a tile."""
     warpgroup = lax.axis_index("warpgroup")
     store = functools.partial(scatter, layout=_layout(inputs), backend=config.backend)
@@ -215,7 +215,7 @@ def route_one_kernel(config: Config, inputs: Inputs, outputs: Outputs) -> None:
     routes, experts, weights, live = select_top_k(config.router, inputs, warpgroup * WARPS)
     choice, token = hopper.divide(jnp.maximum(routes, 0), len(inputs.logits))
     store(outputs.groups, jnp.where((routes >= 0) & (token == 0), choice, -1), experts)
-    store(outputs.weights, routes, jnp.where(live, weights, 0))
+    store(routing_weights, routes, jnp.where(live, weights, 0))
 
     @pl.when(warpgroup == 0)
     def _() -> None:
@@ -223,11 +223,21 @@ def route_one_kernel(config: Config, inputs: Inputs, outputs: Outputs) -> None:
 
 
 def choose_kernel(config: Config, inputs: Inputs, choices: Ref, routing_weights: Ref) -> None:
-    """The body for any number of tokens, four to a block. Both outputs are `[top_k * tokens]`."""
+    """The body for any number of tokens, four to a block."""
+    _choose_for_four(config, inputs, lax.axis_index("block") * WARPS, choices, routing_weights)
+
+
+def _choose_for_four(
+    config: Config, inputs: Inputs, first_token: jax.Array, choices: Ref, routing_weights: Ref
+) -> None:
+    """Both outputs are `[top_k * tokens]`. A route that is dropped has the expert -1 and the weight 0."""
     store = functools.partial(scatter, layout=_layout(inputs), backend=config.backend)
-    routes, experts, weights, live = select_top_k(config.router, inputs, lax.axis_index("block") * WARPS)
-    store(choices, routes, jnp.where(live, experts, -1))
-    store(routing_weights, routes, weights)
+    routes, experts, weights, live = select_top_k(config.router, inputs, first_token)
+    if inputs.own:
+        experts = inputs.own.among(experts)
+    experts = jnp.where(live, experts, -1)
+    store(choices, routes, experts)
+    store(routing_weights, routes, jnp.where(experts >= 0, weights, 0))
 
 
 def select_top_k(router: Router, inputs: Inputs, first_token: jax.Array) -> Selection:
@@ -305,14 +315,15 @@ def _reduce(reduction: Callable[..., jax.Array], values: jax.Array, axis: int = 
     return values
 
 
-def _make_tiles(config: Config, outputs: Outputs, scratch: Scratch, first_expert: jax.Array) -> None:
-    """For a run of 64 experts. An expert's tile is the number of experts in use before it."""
+def tiles_kernel(config: Config, choices: Ref, outputs: TileOutputs, scratch: TileScratch) -> None:
+    """Each warpgroup takes a run of 64 experts. An expert's tile is the number of experts in use before it."""
+    first_expert = lax.axis_index("warpgroup") * MMA_ROWS
     tokens = outputs.targets.shape[1]
     run = pl.ds(first_expert, MMA_ROWS)
     expert = first_expert + hopper.row_numbers()
     routes = jnp.full((MMA_ROWS, tokens), -1)
-    for first in range(0, len(scratch.choices), tokens):
-        chosen = hopper.load_in_every_row(scratch.choices.at[pl.ds(first, tokens)]) == along_rows(expert, routes)
+    for first in range(0, len(choices), tokens):
+        chosen = hopper.load_in_every_row(choices.at[pl.ds(first, tokens)]) == along_rows(expert, routes)
         routes = jnp.where(chosen, first + iota(routes.shape, 1), routes)
     in_use = routes.max(axis=1) >= 0
     scratch.in_use[run] = in_use.astype(jnp.int32)

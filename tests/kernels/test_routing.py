@@ -91,6 +91,7 @@ DEEPSEEK_V3 = Router(8, sigmoid=True, scale=2.5, groups=Groups(8, 4, 2))
     [
         slow(MANY_EXPERTS, 512, 1),
         slow(MANY_EXPERTS, 512, 5),
+        slow(Router(8), 256, 20),
         slow(DEEPSEEK_V3, 256, 1),
         slow(DEEPSEEK_V3, 64, 37),
         slow(Router(6, groups=Groups(8, 3, 1)), 160, 8),
