@@ -11,6 +11,9 @@ from pallas_kernels.page_format import widen
 
 QUERIES_PER_TILE = 128
 KEYS_PER_STEP = 128
+GPU_KEYS_PER_STEP = 1024
+"""For a few queries. The host waits for each of the loop's conditions, which takes longer than these keys do."""
+FEW_QUERIES = 8
 
 
 def attend(
@@ -31,7 +34,13 @@ def attend(
     def write(out: jax.Array, tiles: jax.Array, size: int) -> jax.Array:
         offsets = jnp.arange(size)
         targets = jnp.where(offsets < tiles[:, COUNT, None], tiles[:, FIRST, None] + offsets, tokens)
-        return out.at[targets].set(attend_tiles(tiles, size), mode="drop")
+        in_short_steps = functools.partial(attend_tiles, tiles, size, KEYS_PER_STEP)
+        if len(tiles) * size <= FEW_QUERIES:
+            in_long_steps = functools.partial(attend_tiles, tiles, size, GPU_KEYS_PER_STEP)
+            result = lax.platform_dependent(cpu=in_short_steps, default=in_long_steps)
+        else:
+            result = in_short_steps()
+        return out.at[targets].set(result, mode="drop")
 
     out = jnp.zeros((*queries.shape[:2], value_dim), jnp.float32)
     if len(rows) == 1 and tokens <= QUERIES_PER_TILE:  # The row is a tile already, and one loop is half the program.
@@ -57,11 +66,18 @@ def _attend_tiles(
     scores: Scores,
     tiles: jax.Array,
     size: int,
+    keys_per_step: int,
 ) -> jax.Array:
     """Online softmax for a batch of tiles. Returns float32 `[tiles, size, heads, value_dim]`."""
     _, page, kv_heads, _ = keys.shape
     first, count, length, table = tiles.T[..., None]
-    pages_per_step = max(1, KEYS_PER_STEP // page)
+    pages_per_step = max(1, keys_per_step // page)
+    one_step = False
+    if scores.most_keys:  # A window of about one step needs no loop.
+        later_keys = scores.most_keys + size - 2  # The oldest key may be the last of its page.
+        most_pages = 1 + -(-later_keys // page)
+        if one_step := most_pages <= pages_per_step + 1:
+            pages_per_step = most_pages
     span = pages_per_step * page
     einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32, precision=lax.Precision.HIGHEST)
 
@@ -104,7 +120,7 @@ def _attend_tiles(
     running_max = per_query * (LOWEST_LOGIT if sinks is None else sinks.reshape(kv_heads, -1, 1, 1))
     accumulator = jnp.zeros((*q.shape[:-1], value_dim), jnp.float32)
     running_sum = per_query * (0.0 if sinks is None else 1.0)
-    steps = jnp.max(-((first_page * page - length) // span))
+    steps = 1 if one_step else jnp.max(-((first_page * page - length) // span))
     accumulator, _, running_sum = lax.fori_loop(0, steps, step, (accumulator, running_max, running_sum))
     result = accumulator / running_sum
     return result.transpose(0, 3, 1, 2, 4).reshape(len(tiles), size, -1, value_dim)

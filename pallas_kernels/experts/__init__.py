@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from pallas_kernels.experts import hopper, scoring
-from pallas_kernels.experts.layout import OwnExperts, Routes, sort_into_tiles
+from pallas_kernels.experts.layout import OwnExperts, Routes, route_one_token, sort_into_tiles, split_into_rows
 from pallas_kernels.experts.scoring import Groups, Router
 from pallas_kernels.hopper import MMA_DTYPES, MMA_ROWS, Backend
 from pallas_kernels.matmul import Activation, Matrices, grouped_matmul
@@ -75,6 +75,8 @@ def route(
         choices, weights = hopper.choose(logits, selection_bias, live, expert_scale, router=router, backend=backend)
     if own:
         return sort_into_tiles(own.among(choices), weights, own.count, width)
+    if tokens == width == 1:
+        return route_one_token(choices, weights)
     return sort_into_tiles(choices, weights, experts, width)
 
 
@@ -108,6 +110,9 @@ def routed_experts(
     """
     tokens, hidden = inputs.shape
     top_k = len(routes.weights)
+    experts = len(up.weight)
+    if backend is Backend.XLA and up.layout and routes.targets.shape[1] > 1 and tokens * top_k <= experts:
+        routes = split_into_rows(routes, tokens, experts)  # Unpacking a matrix costs more than a few `matvec`s.
     tiles = len(routes.targets)
     inputs = jnp.pad(inputs, ((0, 0), (0, up.sizes[1] - hidden)))
     sources = routes.sources

@@ -62,5 +62,21 @@ def sort_into_tiles(choices: jax.Array, weights: jax.Array, experts: int, width:
     return Routes(tiles, targets, sources, weights, touched)
 
 
+def route_one_token(choices: jax.Array, weights: jax.Array) -> Routes:
+    """A tile for each of `[1, top_k]` choices. They are distinct, so they need no sort."""
+    chosen = choices.T >= 0
+    targets = jnp.where(chosen, jnp.arange(choices.size)[:, None], -1)
+    tiles = Tiles(jnp.maximum(choices[0], 0), counts=None, used=None)
+    return Routes(tiles, targets, None, jnp.where(chosen, weights.T, 0), touched=chosen.sum(0))
+
+
+def split_into_rows(routes: Routes, tokens: int, experts: int) -> Routes:
+    """The same routes, in tiles of one row."""
+    count = len(routes.weights) * tokens
+    targets = jnp.where(routes.targets < 0, count, routes.targets)
+    choices = jnp.full(count, -1).at[targets].set(routes.tiles.groups[:, None], mode="drop")
+    return sort_into_tiles(choices.reshape(-1, tokens).T, routes.weights[:, :tokens].T, experts, 1)
+
+
 def _prefix_sum(counts: jax.Array) -> jax.Array:
     return jnp.cumsum(counts, axis=-1, dtype=jnp.int32)

@@ -49,6 +49,10 @@ class Codec(ABC):
     def decode(self, words: jax.Array) -> jax.Array:
         """The float32 values `[..., 16, 2]` of the codes, before any zero point or scale."""
 
+    @abstractmethod
+    def decode_each(self, words: jax.Array) -> tuple[list[jax.Array], float]:
+        """The same values, as an array like `words` for each code of a word, and a factor that they all still lack."""
+
     def decode_scales(self, stored: jax.Array) -> jax.Array:
         return stored.astype(jnp.float32)
 
@@ -76,3 +80,10 @@ def split_fields(words: jax.Array, bits: int) -> jax.Array:
     """The inverse of `join_fields`."""
     fields = (words[..., None] >> bits * lax.iota(jnp.uint32, 32 // bits)) & jnp.uint32(2**bits - 1)
     return fields.reshape(*words.shape[:-1], -1)
+
+
+def float16_pair(magnitudes: jax.Array, signs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """As float32, the low and the high float16 of each word of `magnitudes`, with the signs of those of `signs`."""
+    words = magnitudes | (signs & jnp.uint32(0x80008000))
+    low, high = (lax.bitcast_convert_type(half.astype(jnp.uint16), jnp.float16) for half in (words, words >> 16))
+    return low.astype(jnp.float32), high.astype(jnp.float32)

@@ -6,7 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.matmul.codec import PAIRS, SPREAD_HALF, Codec, Ptx, Register, join_fields, split_fields
+from pallas_kernels.matmul.codec import (
+    PAIRS,
+    SPREAD_HALF,
+    Codec,
+    Ptx,
+    Register,
+    float16_pair,
+    join_fields,
+    split_fields,
+)
 
 # A code's bits, moved to bits 4 to 10 and 15, spell a bfloat16 that is its value times 2**-120. Making up for all of
 # that in the scale would overflow from a scale of 256.
@@ -24,6 +33,12 @@ class Fp8(Codec):
 
     def decode(self, words: jax.Array) -> jax.Array:
         return e4m3_values(split_fields(words, 8)).reshape(*words.shape[:-1], PAIRS, 2)
+
+    def decode_each(self, words: jax.Array) -> tuple[list[jax.Array], float]:
+        # By way of float16, because GPUs before Ada have no instruction that converts FP8.
+        even = float16_pair((words << 7) & 0x3F803F80, words << 8)
+        odd = float16_pair((words >> 1) & 0x3F803F80, words)
+        return [even[0], odd[0], even[1], odd[1]], 2.0**8
 
     def expand_pair(self, ptx: Ptx, words: Sequence[Register], pair: int, zeros: Register | None) -> Register:
         word, place = divmod(pair, 2)

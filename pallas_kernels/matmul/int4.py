@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from pallas_kernels.matmul.codec import (
     AND_OR,
@@ -34,6 +35,11 @@ class Int4(Codec):
         leading = words.shape[:-1]
         codes = split_fields(words, 4).reshape(*leading, 4, 2, 4).swapaxes(-1, -2)
         return codes.reshape(*leading, PAIRS, 2).astype(jnp.float32)
+
+    def decode_each(self, words: jax.Array) -> tuple[list[jax.Array], float]:
+        # A GPU converts integers slowly. The mantissa of 2**23 counts in ones.
+        codes = [(words >> (4 * pair + 16 * parity)) & 15 for pair in range(4) for parity in range(2)]
+        return [lax.bitcast_convert_type(code | 0x4B000000, jnp.float32) - 2.0**23 for code in codes], 1.0
 
     def expand_pair(self, ptx: Ptx, words: Sequence[Register], pair: int, zeros: Register | None) -> Register:
         word, place = divmod(pair, 4)

@@ -8,6 +8,7 @@ from jax import lax
 
 from pallas_kernels.hopper import MMA_DTYPES, Backend
 from pallas_kernels.matmul import hopper, packed
+from pallas_kernels.matmul.matvec import matvec
 from pallas_kernels.matmul.problem import ALIGNMENT, Activation, Matrices, activate, count_outputs, pad_columns
 from pallas_kernels.matmul.tiling import Tiling, choose_dense_tiling, count_dense_tiles
 from pallas_kernels.packing import Packing
@@ -87,9 +88,12 @@ def _product(inputs: jax.Array, weight: jax.Array, dtype: jnp.dtype) -> jax.Arra
 
 
 def _unpacked_product(inputs: jax.Array, weight: jax.Array, packing: Packing, dtype: jnp.dtype) -> jax.Array:
-    """The weights are rounded to the inputs' dtype, as those of a wide checkpoint are."""
-    outputs, size = packed.Layout(packing).sizes(weight.shape)
+    """For several tokens, the weights are rounded to the inputs' dtype, as those of a wide checkpoint are."""
+    layout = packed.Layout(packing)
+    outputs, size = layout.sizes(weight.shape)
     inputs = pad_columns(inputs, size)
+    if len(inputs) == 1:
+        return matvec(layout, weight, inputs[0]).astype(dtype)[None]
 
     def product_with(rows: jax.Array) -> jax.Array:
         return _product(inputs, packed.unpack(packing, rows).astype(inputs.dtype), dtype)

@@ -17,6 +17,7 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_kernels.fragments import from_registers, i32, thread
 from pallas_kernels.hopper import FRAGMENT, Backend, Ref
+from pallas_kernels.matmul.codec import float16_pair, split_fields
 
 BLOCK = 64
 BLOCK_ROWS = 17
@@ -91,6 +92,31 @@ def doubled_values(words: jax.Array) -> jax.Array:
     exponent = low + 2 * high
     magnitude = jnp.where(exponent > 0, ((2 + mantissa) << exponent) >> 1, mantissa)
     return magnitude * (1 - 2 * sign)
+
+
+def decode_each(words: jax.Array) -> tuple[list[jax.Array], float]:
+    """As `Codec.decode_each`. A code's bits, moved to bits 9, 10, 11 and 15, spell a float16 of its value / 2**14."""
+    values: list[jax.Array] = []
+    for mantissa, low, _, sign in _PLACES:
+        if low == mantissa + 1:
+            magnitudes = _move_pair(words, mantissa, 9) & 0x0E000E00
+        else:
+            magnitudes = (_move_pair(words, mantissa, 9) & 0x02000200) | (_move_pair(words, low, 10) & 0x0C000C00)
+        values += float16_pair(magnitudes, _move_pair(words, sign, 15))
+    return values, 2.0**14
+
+
+def _move_pair(words: jax.Array, source: int, target: int) -> jax.Array:
+    """Moves the bits at `source` and 16 further around the word to `target` and 16 further."""
+    if source >= 16:
+        return _rotate_left(words, (target - source) % 32)
+    return words << (target - source) if target >= source else words >> (source - target)
+
+
+def decode_scales(words: jax.Array) -> jax.Array:
+    """The four float32 scales of each word, along the last axis."""
+    stored = split_fields(_rotate_left(words, 25), 8)
+    return lax.bitcast_convert_type((stored - (126 - _HEADROOM)) << 23, jnp.float32)
 
 
 def _rotate_left(words: Any, bits: int) -> jax.Array:

@@ -28,6 +28,9 @@ class Nvfp4(Codec):
     def decode(self, words: jax.Array) -> jax.Array:
         return 0.5 * mxfp4.doubled_values(words[..., None]).reshape(*words.shape[:-1], PAIRS, 2).astype(jnp.float32)
 
+    def decode_each(self, words: jax.Array) -> tuple[list[jax.Array], float]:
+        return mxfp4.decode_each(words)
+
     def decode_scales(self, stored: jax.Array) -> jax.Array:
         return lax.bitcast_convert_type((stored.astype(jnp.int32) - _SCALE_BIAS) << 20, jnp.float32)
 

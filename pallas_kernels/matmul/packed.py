@@ -194,7 +194,12 @@ def _groups_to_lines(layout: Layout, values: jax.Array) -> jax.Array:
 
 
 def _lines_to_groups(layout: Layout, slabs: jax.Array, lines: range, dtype: DTypeLike) -> jax.Array:
+    fields = read_fields(layout, slabs, lines, dtype).reshape(*slabs.shape[:2], 4, 8, layout.groups, 2)
+    return fields.transpose(0, 2, 5, 3, 1, 4).reshape(len(slabs) * BLOCK, -1)
+
+
+def read_fields(layout: Layout, slabs: jax.Array, lines: range, dtype: DTypeLike) -> jax.Array:
+    """Scales or zero points in their stored order: `[row blocks, slabs, 32, 2 * groups]`."""
     bits = 8 * jnp.dtype(dtype).itemsize
     fields = split_fields(slabs[:, :, lines.start : lines.stop].swapaxes(2, 3), bits)[..., : 2 * layout.groups]
-    fields = fields.reshape(*slabs.shape[:2], 4, 8, layout.groups, 2).transpose(0, 2, 5, 3, 1, 4)
-    return lax.bitcast_convert_type(fields.reshape(len(slabs) * BLOCK, -1).astype(f"uint{bits}"), dtype)
+    return lax.bitcast_convert_type(fields.astype(f"uint{bits}"), dtype)

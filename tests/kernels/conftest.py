@@ -1,3 +1,4 @@
+import jax
 import pytest
 
 from pallas_kernels.hopper import Backend
@@ -12,3 +13,12 @@ def backend(request, capfd, monkeypatch):
         monkeypatch.setattr("pallas_kernels.attention.tiling._MOST_WIDE_SPLITS", 1)
     yield request.param
     assert "RACE DETECTED" not in capfd.readouterr().out
+
+
+@pytest.fixture
+def gpu_branches(monkeypatch):
+    """The JAX references take the branches that they would on a GPU, whatever they run on."""
+    monkeypatch.setattr("jax.lax.platform_dependent", lambda *operands, cpu, default: default(*operands))
+    jax.clear_caches()
+    yield
+    jax.clear_caches()

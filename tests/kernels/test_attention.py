@@ -169,6 +169,22 @@ def test_agrees_with_dense_attention_and_with_the_jax_reference(name, backend):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("gpu_branches")
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case([(1, 2100), (0, 0), (1, 3)], sinks=True),
+        Case([(1, 1500)], window=1200),
+        Case([(1, 641), (1, 642), (1, 643), (1, 9)], window=498),
+        Case([(3, 320)], chunk=159, window=200),
+    ],
+    ids=["no window", "a window of two steps", "a window of one step", "a few queries in a chunk"],
+)
+def test_xla_takes_longer_steps_on_a_gpu(case):
+    check_attention(case, Backend.XLA)
+
+
+@pytest.mark.slow
 @slow_in_the_interpreter
 @pytest.mark.parametrize("name", CHUNKED_ATTENTION)
 def test_chunked_attention(name, backend):

@@ -112,6 +112,20 @@ def test_agrees_with_a_loop_over_experts_and_with_the_jax_reference(storage, tok
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("on_gpu", [False, True])
+@pytest.mark.parametrize(
+    ("storage", "tokens", "live"),
+    [("mxfp4", 1, 1), ("mxfp4", 1, 0), ("mxfp4", 4, 3), ("bfloat16", 1, 1), ("bfloat16", 2, 1)],
+)
+def test_xla_gives_each_of_a_few_routes_its_own_tile(storage, tokens, live, on_gpu, request):
+    if on_gpu:
+        request.getfixturevalue("gpu_branches")
+    choices = spread(tokens, 8)
+    choices[live:] = -1
+    check_experts(Backend.XLA, storage, choices, experts=8, hidden=192, width=128)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("tokens", [3, 150])
 def test_no_token_is_dropped_when_all_choose_one_expert(tokens, backend):
     check_experts(backend, "mxfp4", np.full((tokens, 1), 2))

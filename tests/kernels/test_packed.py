@@ -38,6 +38,37 @@ def test_unpacking_gives_exactly_the_values_of_the_codes(name):
     assert np.isfinite(unpacked).all()
 
 
+@pytest.mark.parametrize("name", quick_only(PACKINGS, ["mxfp4"]))
+def test_a_matrix_times_a_vector_uses_exactly_the_values_of_the_codes(name):
+    packing = PACKINGS[name]
+    matrix, values = random_matrix(np.random.default_rng(0), packing, 72, 200)
+    run = functools.partial(linear, packing=packing, outputs=72, dtype=FLOAT32, backend=Backend.XLA)
+    weight = jitted_pack(packing, matrix)
+    columns = [np.asarray(run(unit[None], weight).values)[0, 0] for unit in np.eye(200, dtype=np.float32)]
+    np.testing.assert_array_equal(np.transpose(columns), values)
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+@needs_cuda_compiler
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "fp8-128", "int4-128-zeros"])
+def test_xla_decodes_one_tokens_experts_on_a_gpu_with_no_loop_and_no_wide_copy(name):
+    layout = Layout(PACKINGS[name])
+    shape = 16, 32, layout.header + 2048 // layout.inputs * layout.lines, 32
+
+    def run(rows, logits, *weights):
+        routes = route_for(Backend.XLA, logits, None, jnp.ones(1, bool), router=Router(4), used=1)
+        up, down = (Matrices(weight, None, layout.packing) for weight in weights)
+        activation = Activation("silu", gated=False)
+        return routed_experts(rows, routes, up, down, activation=activation, backend=Backend.XLA).total()
+
+    weight = jax.ShapeDtypeStruct(shape, jnp.uint32)
+    compiled = compile_for_h100(run, jnp.ones((1, 2048), jnp.bfloat16), jnp.ones((1, 16)), weight, weight)
+    assert " while(" not in compiled.as_text()
+    bytes_read = 2 * 4 * 4 * np.prod(shape[1:])
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.75 * bytes_read
+
+
 @pytest.mark.slow
 def test_xla_expands_a_large_matrix_in_parts(monkeypatch):
     monkeypatch.setattr("pallas_kernels.matmul.linear._MOST_UNPACKED_VALUES", 2 * 64 * 128)
