@@ -40,14 +40,19 @@ def top_p(scores: jax.Array, cutoffs: jax.Array, metadata: Metadata) -> jax.Arra
     """And min-p. Probabilities are among the tokens that the cutoffs have left."""
     best = scores.max(axis=1)
     temperature = jnp.maximum(metadata.temperature, _TINY)
+
+    def mass_of(scores: jax.Array) -> jax.Array:
+        """Probabilities over the best one's, for `[rows, ...]`."""
+        shift, factor = (jnp.expand_dims(each, range(1, scores.ndim)) for each in (best, 1 / temperature))
+        return jnp.exp((scores - shift) * factor)
+
     chunks = _chunked(scores, _CHUNK)
-    relative = jnp.exp((chunks - best[:, None, None]) * (1 / temperature[:, None, None]))
     # Stored once, in aligned chunks, they are quicker to search than to work out in every pass.
-    mass = lax.optimization_barrier(jnp.where(survivors(chunks, cutoffs), relative, 0))
+    mass = lax.optimization_barrier(jnp.where(survivors(chunks, cutoffs), mass_of(chunks), 0))
     least_mass = _radix_select(
         mass, lambda each: each, lambda total: jnp.maximum(metadata.top_p * total, _TINY), at_most_one=True
     )
-    in_nucleus = survivors(mass.reshape(len(scores), -1)[:, : scores.shape[1]], least_mass)
+    in_nucleus = survivors(mass_of(scores), least_mass)  # One read, where the stored mass would be a second.
     nucleus = jnp.where(metadata.top_p < 1, _rank_keys(jnp.where(in_nucleus, scores, jnp.inf).min(axis=1)), 0)
     least = _rank_keys(best + temperature * jnp.log(metadata.min_p))
     return jnp.maximum(cutoffs, jnp.maximum(nucleus, least))
