@@ -21,7 +21,7 @@ from compiler.spec.tree import Functions
 from compiler.token_ids import as_python_scalar, is_integer
 from compiler.tools.explain import Explanation
 from compiler.weights.binding import Fit, fit
-from compiler.weights.declared import Declared, declared_quantisation
+from compiler.weights.declared import Declared, declared_quantisation, names_quantisation
 from compiler.weights.files import Files, locate, locate_tokenizer
 from compiler.weights.in_memory import Tensors, fit_mapping
 from compiler.weights.load import load_weights
@@ -36,7 +36,7 @@ def explain(
     spec: SpecSource,
     device: str | os.PathLike[str] = "h100",
     *,
-    weights: Name = "random",
+    weights: Name = None,
     revision: str | None = None,
     batch: int = 1,
     length: int | None = None,
@@ -55,7 +55,7 @@ def explain(
 def lower(
     spec: SpecSource,
     *,
-    weights: Name = "random",
+    weights: Name = None,
     revision: str | None = None,
     functions: Functions | None = None,
     **options: Unpack[Requested],
@@ -170,8 +170,12 @@ def _declared(files: Files | None) -> Declared | None:
 
 def _fit_if_quantised(spec: Spec, files: Files | None) -> Fit | None:
     """The config alone does not say which matrices are packed."""
-    declared = declared_quantisation(files) if files else None
-    if files is None or declared is None:
+    if files is None:
+        if spec.config and names_quantisation(spec.config):
+            warn("the config declares quantisation, but without the checkpoint as `weights` its matrices count as wide")
+        return None
+    declared = declared_quantisation(files)
+    if declared is None:
         return None
     if not any(map(is_weights_file, files.listing())):
         warn(f"{files.name} declares {declared.name} quantisation, but has no tensors; the spec's formats are used")

@@ -58,7 +58,7 @@ def explain(
     device: Annotated[str, Option(help="A GPU such as h100 or rtx-4090, or a YAML file of its figures.")] = "h100",
     batch: Annotated[int, Option(help="Sequences in a step.")] = 1,
     length: Annotated[int | None, Option(help="Tokens in a sequence. Default: 1,024.")] = None,
-    weights: Annotated[str, Option(help="A checkpoint: its config.json, and its formats if quantised.")] = "random",
+    weights: Annotated[str | None, Option(help="A checkpoint: its config.json, and its formats if quantised.")] = None,
     revision: Revision = None,
     after: Annotated[str | None, Option(help='Print only the graph after this pass, or after "build".')] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,

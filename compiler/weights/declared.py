@@ -1,6 +1,6 @@
 """What a checkpoint's settings say of its quantisation. Which matrices they apply to, only the tensors tell."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,14 +72,24 @@ def declared_quantisation(files: Files) -> Declared | Unsupported | None:
         return Unsupported(name, filename, str(error))
 
 
-def _find_settings(files: Files) -> tuple[Settings, str]:
-    """The settings, with a `quant_method` wherever one can be told, and the file that has them."""
-    config = files.config()
+def names_quantisation(config: Mapping[str, Any]) -> bool:
+    """Whether a `config.json` alone shows that some matrices are packed in a way that only their tensors can tell."""
+    return str(_settings_in(config).get("quant_method", "mxfp4")).lower() != "mxfp4"
+
+
+def _settings_in(config: Mapping[str, Any]) -> Settings:
     for section in (config, _mapping(config.get("text_config"))):
         if settings := _mapping(section.get("quantization_config")):
-            return ({"quant_method": "modelopt"} if "quant_algo" in settings else {}) | settings, "config.json"
+            return ({"quant_method": "modelopt"} if "quant_algo" in settings else {}) | settings
         if settings := _mapping(section.get("compression_config")):
-            return {"quant_method": "compressed-tensors"} | settings, "config.json"
+            return {"quant_method": "compressed-tensors"} | settings
+    return {}
+
+
+def _find_settings(files: Files) -> tuple[Settings, str]:
+    """The settings, with a `quant_method` wherever one can be told, and the file that has them."""
+    if settings := _settings_in(files.config()):
+        return settings, "config.json"
     for filename, method in _SIDE_FILES.items():
         if files.has(filename):
             settings = files.read_json(filename)

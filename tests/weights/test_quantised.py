@@ -91,6 +91,9 @@ def test_check_and_explain_report_the_formats(tmp_path):
     folder = quantised.write_checkpoint("fp8_blocks-llama", tmp_path / "fp8")
     on_disk = sum(file.stat().st_size - 8 - header_size(file) for file in folder.glob("*.safetensors"))
     assert compiler.explain(folder, weights=folder).as_dict()["weight_bytes"] == on_disk
+    assert compiler.explain(folder).as_dict()["weight_bytes"] == on_disk
+    with pytest.warns(UserWarning, match="count as wide"):
+        assert compiler.explain(folder / "config.json").as_dict()["weight_bytes"] > on_disk
 
 
 def header_size(file):
