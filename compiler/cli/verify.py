@@ -30,7 +30,7 @@ def verify(
     ] = None,
 ) -> None:
     """Compare a spec with transformers, and name the first path that departs. Then the exit status is 3."""
-    from compiler.tools.verify.recording import write_recording
+    from compiler.tools.verify.recording import read_recording, write_recording
     from compiler.tools.verify.reference import DEFAULT_LENGTH, Subject, replay, run_transformers, unused_keys
     from compiler.tools.verify.report import compare, compile_options
     from compiler.weights.sources import resolve
@@ -41,6 +41,13 @@ def verify(
         )
     if record and (record.is_dir() or not record.parent.is_dir()):
         raise compiler.RequestError(f"--record takes a file in a folder that exists, not {quote(str(record))}")
+    if record and record.exists():
+        try:
+            read_recording(record)
+        except compiler.CheckpointError:
+            raise compiler.RequestError(
+                f"--record replaces only a recording, which {quote(str(record))} is not; name another file"
+            ) from None
     given = dict(parse_assignment(text, "--set", "sliding_window=4") for text in settings or ())
     subject = Subject(spec, weights, revision)
     with tempfile.TemporaryDirectory(prefix="specjit-tiny-") as scratch:

@@ -157,6 +157,8 @@ def test_other_files_are_no_recordings(tmp_path):
     save_file({"weight": np.ones(3)}, tmp_path / "model.safetensors")
     with pytest.raises(compiler.CheckpointError, match="holds tensors, but is no recording"):
         verify(GEMMA, "--recording", tmp_path / "model.safetensors")
+    with pytest.raises(compiler.RequestError, match="replaces only a recording"):
+        verify(GEMMA, "--record", tmp_path / "model.safetensors")
     with pytest.raises(compiler.CheckpointError, match="is no file"):
         verify(GEMMA, "--recording", tmp_path)
     recording = read_recording(path_of("gemma2"))
