@@ -36,11 +36,10 @@ def adapt(conversation: list[Message], template: ChatTemplate) -> None:
             message["role"] = "system"
         if drops_role(template, message["role"]):
             warn(f"the chat template leaves out messages with the role {quote(message['role'])}")
+        if "tool_calls" in message and "tool_calls" not in template.source:
+            _move_calls_to_content(message, f"message {index}")
         _adapt_content(message, template)
         if "tool_calls" not in message:
-            continue
-        if "tool_calls" not in template.source:
-            warn("the chat template never reads `tool_calls`, so earlier tool calls are not in the prompt")
             continue
         if not message.get("content") and _needs_null_content(template):
             message["content"] = None
@@ -76,9 +75,24 @@ def drops_role(template: ChatTemplate, role: str) -> bool:
 def _adapt_content(message: Message, template: ChatTemplate) -> None:
     role = message["role"]
     if has_parts(message) and not _takes_parts(template, role):
-        message["content"] = "".join(part["text"] for part in message["content"])
+        message["content"] = _joined_parts(message)
     if isinstance(message.get("content"), str) and _needs_parts(template, role):
         message["content"] = [{"type": "text", "text": message["content"]}]
+
+
+def _joined_parts(message: Message) -> str:
+    return "".join(part["text"] for part in message["content"])
+
+
+def _move_calls_to_content(message: Message, place: str) -> None:
+    """A line for each, in the form in which a model without a format of its own is made to write them."""
+    lines = [_joined_parts(message) if has_parts(message) else str(message.get("content", ""))]
+    for function in map(function_of, message.pop("tool_calls")):
+        arguments = function.get("arguments", {})
+        if isinstance(arguments, str):
+            arguments = _parse_arguments(arguments, place)
+        lines.append(_json_text({"name": function.get("name"), "arguments": arguments}, place))
+    message["content"] = "\n".join(filter(None, lines))
 
 
 def _adapt_arguments(function: dict[str, Any], template: ChatTemplate, place: str) -> None:
@@ -86,10 +100,14 @@ def _adapt_arguments(function: dict[str, Any], template: ChatTemplate, place: st
     if isinstance(arguments, str) and not _takes_json_text(template):
         function["arguments"] = _parse_arguments(arguments, place)
     elif isinstance(arguments, dict) and _needs_json_text(template):
-        try:
-            function["arguments"] = json.dumps(arguments, ensure_ascii=False)
-        except (TypeError, ValueError) as error:
-            raise RequestError(f"the arguments of a tool call in {place} must be plain JSON data: {error}") from None
+        function["arguments"] = _json_text(arguments, place)
+
+
+def _json_text(data: object, place: str) -> str:
+    try:
+        return json.dumps(data, ensure_ascii=False)
+    except (TypeError, ValueError) as error:
+        raise RequestError(f"the arguments of a tool call in {place} must be plain JSON data: {error}") from None
 
 
 def _parse_arguments(text: str, place: str) -> dict[str, Any]:

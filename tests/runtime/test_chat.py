@@ -200,8 +200,11 @@ def test_unread_arguments(tokenizer, template, arguments, unread):
 def test_what_a_template_never_reads_gives_a_warning(render):
     with pytest.warns(UserWarning, match="never reads 'efort'"):
         assert render(HELLO, efort="low") == render(HELLO)
-    with pytest.warns(UserWarning, match="earlier tool calls are not in the prompt"):
-        assert render(tool_turn("not JSON"), each_message("{{ m.content }}")) == "3"
+
+
+@pytest.mark.parametrize("arguments", ['{"a":"é"}', {"a": "é"}])
+def test_calls_that_a_template_never_reads_become_text(render, arguments):
+    assert render(tool_turn(arguments), each_message("{{ m.content }}")) == '{"name": "add", "arguments": {"a": "é"}}3'
 
 
 def cyclic():
