@@ -3,12 +3,13 @@
 import json
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from compiler.errors import RequestError
 from compiler.frontend.lark import ANY_TEXT, Lark, either, literal, regex
 from compiler.frontend.reply_format import ToolCalls, split_template
-from compiler.frontend.schemas import Schema, alternatives
+from compiler.frontend.schemas import Schema, alternatives, without_reference
 from compiler.frontend.tool_choice import Tool
 from compiler.quoting import quote
 
@@ -21,6 +22,8 @@ _JSON_ONLY_KEYWORDS = ("patternProperties", "minProperties", "maxProperties", "p
 def arguments_schema(tool: Tool) -> Schema:
     """Unless it says otherwise, a tool takes only the arguments that it lists: a small model would invent others."""
     schema: Schema = json.loads(tool.parameters) or {"properties": {}}
+    with suppress(ValueError):  # The grammar's compiler names the fault.
+        schema = without_reference(schema, schema)
     types = schema.get("type", "object")
     if "object" not in (types if isinstance(types, list) else [types]):
         raise RequestError(f"the parameters of tool {quote(tool.name)} must be of type 'object', not {quote(types)}")

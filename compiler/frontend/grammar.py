@@ -135,6 +135,8 @@ def _schema_grammar(schema: _Constraint) -> str:
 
 
 def _refusal(subject: str, message: str) -> RequestError:
+    if message.startswith("NoExtension"):  # llguidance's word for a state that allows no token.
+        message = "no text satisfies it"
     return RequestError(f"{subject} cannot be used: {_cause(message)}")
 
 

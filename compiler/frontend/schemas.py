@@ -39,7 +39,7 @@ def alternatives(schema: object, root: Schema) -> list[Schema]:
             continue
         rest = dict(current) if isinstance(current, dict) else {}
         if "$ref" in rest:
-            pending.append(_both(_target(rest.pop("$ref"), root), rest))
+            pending.append(without_reference(rest, root))
         elif "allOf" in rest:
             for part in _listed(rest.pop("allOf")):
                 rest = _both(part, rest)
@@ -50,6 +50,14 @@ def alternatives(schema: object, root: Schema) -> list[Schema]:
         else:
             found += _by_type(rest)
     raise ValueError(f"it has more than {_MOST_STEPS:,} alternatives, or a `$ref` that leads to itself")
+
+
+def without_reference(schema: Schema, root: Schema) -> Schema:
+    """With what its own `$ref` points to in place of that, if it has one."""
+    if "$ref" not in schema:
+        return schema
+    rest = dict(schema)
+    return _both(_target(rest.pop("$ref"), root), rest)
 
 
 def _by_type(schema: Schema) -> list[Schema]:

@@ -163,6 +163,16 @@ def test_a_forced_call_fits_its_tool(family, markers_are_tokens):
     assert [[call.name for call in parsed.tool_calls] for parsed in named] == [["tide"]] * count
 
 
+@pytest.mark.parametrize("family", ["qwen_json", "qwen_xml", "gemma4"])
+def test_a_schema_that_is_one_reference_allows_only_what_its_target_does(family):
+    """pydantic writes a recursive model so."""
+    target = {"type": "object", "properties": {"unit": {"const": "m"}}, "required": ["unit"]}
+    tokenizer = tokenizer_of(family)
+    tools = [tool("depth", {"$ref": "#/$defs/depth", "$defs": {"depth": target}})]
+    for parsed in walks(tokenizer, 8, chat=chat_of(tokenizer, tools=tools, tool_choice="depth")):
+        assert calls_of(parsed) == [("depth", {"unit": "m"})]
+
+
 @pytest.mark.parametrize(
     ("family", "text"),
     [
@@ -259,6 +269,7 @@ def test_the_tokenizer_and_each_grammar_are_built_once(monkeypatch):
         ({"regex": "\ud800"}, "regex"),
         ({"grammar": "start: absent"}, "grammar cannot be used.*absent"),
         ({"grammar": "root ::= ("}, "grammar cannot be used"),
+        ({"grammar": "start: start"}, "no text satisfies it"),
     ],
 )
 def test_a_bad_constraint_is_named(constraint, message):
