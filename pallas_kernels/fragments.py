@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, memref, vector
 
-from pallas_kernels.hopper import FRAGMENT, MMA_ROWS, PER_COLUMN, PER_ROW, Backend, Ref
+from pallas_kernels.hopper import FRAGMENT, MMA_ROWS, PER_COLUMN, PER_ROW, Backend, Ref, along_rows, iota
 
 # JAX 0.12 refuses a kernel that might write to an input. Before it, there was no way to promise otherwise.
 READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
@@ -121,7 +121,14 @@ def swap_halves(values: jax.Array, backend: Backend) -> jax.Array:
     return swap(values)
 
 
-def count_ones(words: jax.Array, backend: Backend) -> jax.Array:
+def count_ones_before(mask: jax.Array, backend: Backend) -> jax.Array:
+    """For each element of a boolean fragment of up to 32 columns, how many to its left in its row are true."""
+    bit = 1 << iota(mask.shape, 1)
+    word = along_rows(jnp.where(mask, bit, 0).sum(axis=1), mask)
+    return _count_ones(word & (bit - 1), backend)
+
+
+def _count_ones(words: jax.Array, backend: Backend) -> jax.Array:
     """The population count of an int32 fragment, which Pallas does not lower."""
     if backend is Backend.INTERPRETER:
         return lax.population_count(words)

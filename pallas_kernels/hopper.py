@@ -21,6 +21,11 @@ lower_once = jax.make_user_context(False)
 
 Otherwise it is lowered again for each program that has it, which is most of the time that a model takes to compile.
 """
+constant_weights = jax.make_user_context(False)
+"""`with constant_weights(True)` promises that the program takes its weights as arguments, and computes none.
+
+A kernel may then begin to read them while the kernel before it still runs.
+"""
 SHARED_MEMORY = 227 * 1024
 RESERVED_SHARED_MEMORY = 4096
 """What a tiling leaves free in each block, for barriers and alignment."""
@@ -61,22 +66,34 @@ def launch(
     reduction_scratch: int = REDUCTION_SCRATCH,
     auto_barriers: bool = True,
     in_place: bool = False,
+    prologue: Callable[..., None] | None = None,
+    release_early: bool = False,
     **how: Any,
 ) -> Any:
     """A kernel of `blocks` blocks on the axis "block", each of `warpgroups` threads on the axis "warpgroup".
 
     Without `auto_barriers`, the body must itself synchronise warps that pass values through memory. With `in_place`,
     it updates its last operand, which is returned beside its outputs.
-    """
 
-    def after_the_kernel_before(*refs: Ref, **named_refs: Ref) -> None:
-        """The next kernel's launch and set-up then overlap this one, and it waits here in its turn."""
-        plgpu.griddepcontrol_wait()
-        plgpu.griddepcontrol_launch_dependents()
+    A kernel is launched while the one before it runs. Its `prologue` takes the body's refs and starts at once, so it
+    may touch only shared memory and constants. The body waits for that kernel to end, and only then lets the next one
+    launch, unless it is to `release_early`.
+    """
+    overlaps = _DEPENDENT_LAUNCH and backend is Backend.HOPPER
+
+    def whole(*refs: Ref, **named_refs: Ref) -> None:
+        if prologue:
+            prologue(*refs, **named_refs)
+        if overlaps and release_early:
+            plgpu.griddepcontrol_launch_dependents()
+        if overlaps:
+            plgpu.griddepcontrol_wait()
+        if overlaps and not release_early:
+            plgpu.griddepcontrol_launch_dependents()
         body(*refs, **named_refs)
 
     kernel = plgpu.kernel(
-        after_the_kernel_before if _DEPENDENT_LAUNCH and backend is Backend.HOPPER else body,
+        whole,
         kernel_name=name,
         grid=(blocks,),
         grid_names=("block",),
@@ -97,13 +114,14 @@ def launch(
         return outputs, jax.tree.map(jax.freeze, refs)
 
     if lower_once.value and backend is Backend.HOPPER:
-        return lambda *operands: _exported(call, operands).call(*operands)
+        return lambda *operands: export_kernels(call, operands, "cuda").call(*operands)
     return call
 
 
-def _exported(kernel: Callable[..., Any], operands: tuple[Any, ...]) -> jax.export.Exported:
-    stays_in_this_process = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
-    return jax.export.export(jax.jit(kernel), platforms=["cuda"], disabled_checks=stays_in_this_process)(*operands)
+def export_kernels(function: Callable[..., Any], operands: Sequence[Any], platform: str) -> jax.export.Exported:
+    """Lower a function that may launch kernels. Only this version of JAX can run the result."""
+    unstable = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
+    return jax.export.export(jax.jit(function), platforms=[platform], disabled_checks=unstable)(*operands)
 
 
 def _own_buffer(operand: Any) -> Any:
@@ -137,6 +155,11 @@ def tiled_layout(tiles: Sequence[tuple[int, ...]], *, warp_dims: Sequence[int], 
     return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
 
 
+def per_lane() -> Any:
+    """The layout of a vector that every warp holds whole, so that its sum needs no other warp."""
+    return tiled_layout([(LANES,), (1,)], warp_dims=[], lane_dims=[-2])
+
+
 def largest_divisor(number: int, most: int) -> int:
     return max(divisor for divisor in range(1, most + 1) if number % divisor == 0)
 
@@ -167,3 +190,9 @@ def along_columns(values: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 def load_in_every_row(vector: Ref) -> jax.Array:
     values = plgpu.load(vector, layout=PER_COLUMN, optimized=False)
     return along_columns(values, (MMA_ROWS, *values.shape))
+
+
+def sums_before(vector: Ref) -> jax.Array:
+    """The exclusive prefix sums of 64 values, one for each row."""
+    square = load_in_every_row(vector)
+    return jnp.where(iota(square.shape, 1) < iota(square.shape, 0), square, 0).sum(axis=1)

@@ -76,9 +76,8 @@ def prefiltered_logits(
 
     blocks = len(wanted)
     tile_of_block = jnp.cumsum(wanted) - 1
-    groups = (
-        jnp.zeros(blocks, jnp.int32).at[jnp.where(wanted, tile_of_block, blocks)].set(jnp.arange(blocks), mode="drop")
-    )
+    numbers = jnp.arange(blocks, dtype=jnp.int32)
+    groups = jnp.zeros_like(numbers).at[jnp.where(wanted, tile_of_block, blocks)].set(numbers, mode="drop")
     tiles = Tiles(groups, counts=None, used=tile_of_block[-1:] + 1)
     tile = jnp.pad(inputs, ((0, -tokens % 8), (0, 0)))
     matrices = Matrices(head.reshape(blocks, BLOCK, hidden))

@@ -31,7 +31,10 @@ expert_matmul:
   - {warpgroups: 3, depth: 4, ahead: 32, splits: 2}
 
 dense_matmul:
-  - {up_to: {outputs: 32768}, blocks: 3, depth: 4, ahead: 12, splits: 4}
+  # One block on each multiprocessor, which fills its stages while the kernel before it runs.
+  - {up_to: {outputs: 8448}, blocks: 1, depth: 4, ahead: 16, splits: 4}
+  - {up_to: {outputs: 16896}, blocks: 2, depth: 4, ahead: 12, splits: 4}
+  - {up_to: {outputs: 32768}, blocks: 3, depth: 2, ahead: 6, splits: 4}
   - {blocks: 2, depth: 4, ahead: 12, splits: 4}
 
 # The most `elements` of state in a block's registers and the most blocks in a `cluster`, by the value heads of all rows

@@ -15,6 +15,11 @@ def kernel_calls(text):
     return Counter(re.search(r'op_name="[^"]*/(\w+?)(?:_[\dx]+)?/[^/"]*"', line)[1] for line in calls)
 
 
+def kernel_hashes(text):
+    """Of each Mosaic kernel's code, once for each call."""
+    return sorted(re.findall(r"kernel_hash = (\S+)", text))
+
+
 def cache_copies(text, program):
     """The instructions that copy, convert or transpose an array as large as one of the KV arrays."""
     sizes = {bytes_per_device(array) // array.dtype.itemsize for array in jax.tree.leaves(program.abstract_kv.states)}

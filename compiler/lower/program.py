@@ -68,6 +68,7 @@ class Program:
             self.graph, options, devices, bytes_per_device(parts), bytes_of(prefilter)
         )
         self._prefilter = prefilter if has_room else None
+        self._prefilter_bytes = bytes_of(self._prefilter)
         self.options = replace(options, max_sequences=self.cache_plan.sequences)
         self.abstract_kv = abstract_kv(states, self.cache_plan, stored, devices)
         self._manual_batches = ManualBatches(self.cache_plan, spec.vocab)
@@ -128,7 +129,9 @@ class Program:
         inputs = self._weight_specs, self._kv_specs, EVERYWHERE, EVERYWHERE
         outputs = Outcome(EVERYWHERE, self._kv_specs, EVERYWHERE, EVERYWHERE)
         device = self._devices.first
-        with multiprocessors(device.core_count if is_hopper(device) else multiprocessors.value):
+        cores = device.core_count if is_hopper(device) else multiprocessors.value
+        x64 = jax.enable_x64.value and self._backend is Backend.XLA  # The kernels index with 32-bit integers.
+        with multiprocessors(cores), jax.enable_x64(x64):
             return self._devices.on_each(run, inputs, outputs)(weights, kv, batch, prefilter)
 
 

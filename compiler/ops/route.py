@@ -113,15 +113,10 @@ class Route(Op):
         return [Choices(experts, factors)]
 
     def kernel(self, node: Node, problem: Problem) -> Kernel:
-        from pallas_kernels.experts import MOST_UNSORTED_TOKENS, route_unsupported_reason, unsupported_reason
+        from pallas_kernels.experts import route_unsupported_reason, unsupported_reason
 
         reason = route_unsupported_reason(self._router(), problem.tokens, node.inputs[0].tensor.size)
-        name = (
-            "choose experts and make their tiles"
-            if problem.tokens <= MOST_UNSORTED_TOKENS
-            else "choose experts, before XLA sorts the tokens"
-        )
-        return Kernel(name, unsupported_reason(problem.dtype) or reason)
+        return Kernel("choose experts and make their tiles", unsupported_reason(problem.dtype) or reason)
 
     def sharding(self, node: Node, mesh: MeshShape) -> Sequence[Partition]:
         count = node.inputs[0].tensor.size

@@ -41,6 +41,7 @@ def combine(partials: Partials, out: jax.ShapeDtypeStruct, backend: Backend) -> 
         backend,
         blocks=rows // WARPS * (value_dim // width),
         warpgroups=1,
+        release_early=True,  # The output projection can then read its weights while attention runs.
         out_type=jax.ShapeDtypeStruct((max(rows, out.shape[0]), value_dim), out.dtype),
     )
     return run(partials)[: out.shape[0]]

@@ -15,7 +15,6 @@ from pallas_kernels.matmul.problem import gathered
 from pallas_kernels.partial_sums import PartialSums
 
 __all__ = [
-    "MOST_UNSORTED_TOKENS",
     "Groups",
     "OwnExperts",
     "Router",
@@ -25,8 +24,6 @@ __all__ = [
     "routed_experts",
     "unsupported_reason",
 ]
-
-MOST_UNSORTED_TOKENS = 32
 
 
 def unsupported_reason(dtype: DTypeLike) -> str | None:
@@ -64,15 +61,14 @@ def route(
     expert's routing weights.
     """
     tokens, experts = logits.shape
-    if backend is not Backend.XLA and tokens <= MOST_UNSORTED_TOKENS:
-        return hopper.route(logits, selection_bias, live, own, expert_scale, router=router, used=used, backend=backend)
     width = _tile_width(used, used * router.top_k / experts, matmul_backend)
-    if backend is Backend.XLA:
-        choices, weights = scoring.choose(router, logits, selection_bias, live)
-        if expert_scale is not None:
-            weights *= expert_scale[choices]
-    else:
-        choices, weights = hopper.choose(logits, selection_bias, live, expert_scale, router=router, backend=backend)
+    if backend is not Backend.XLA:
+        assert matmul_backend is not Backend.XLA, "XLA's experts may read tiles that are not used"
+        operands = logits, selection_bias, live, own, expert_scale
+        return hopper.route(*operands, router=router, used=used, width=width, backend=backend)
+    choices, weights = scoring.choose(router, logits, selection_bias, live)
+    if expert_scale is not None:
+        weights *= expert_scale[choices]
     if own:
         return sort_into_tiles(own.among(choices), weights, own.count, width)
     if tokens == width == 1:

@@ -1,7 +1,8 @@
 """Top-k routing for Hopper. A warp chooses the experts of each token.
 
 For a few tokens, one block then makes the tiles. Every expert in use gets one, with room for all the tokens. The
-narrowest tiles simply hold them all, so nothing is gathered. Wider ones list the expert's own tokens first.
+narrowest tiles simply hold them all, so nothing is gathered. Wider ones list the expert's own tokens first. More tokens
+go to `sort`.
 """
 
 import functools
@@ -18,9 +19,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import hopper
+from pallas_kernels.experts import sort
 from pallas_kernels.experts.layout import OwnExperts, Routes
 from pallas_kernels.experts.scoring import Groups, Router
-from pallas_kernels.fragments import count_ones, scatter
+from pallas_kernels.fragments import count_ones_before, scatter
 from pallas_kernels.hopper import (
     FRAGMENT,
     LANES,
@@ -34,6 +36,7 @@ from pallas_kernels.hopper import (
 )
 from pallas_kernels.matmul import Tiles, gather
 
+_MOST_UNSORTED_TOKENS = 32
 _LOWEST = np.iinfo(np.int32).min
 _HIGHEST = np.iinfo(np.int32).max
 _LEAST_KEY = _LOWEST + 1024
@@ -101,29 +104,19 @@ def route(
     *,
     router: Router,
     used: int,
+    width: int,
     backend: Backend,
 ) -> Routes:
-    """Choose the experts and make their tiles, in the fewest kernels that keep it quick."""
+    """Choose the experts and make their tiles, in the fewest kernels that keep it quick. Sorted tiles have `width`."""
     inputs = _in_groups(router, Inputs(logits, selection_bias, expert_scale, live.astype(jnp.int32), own))
     config = Config(router, backend)
+    tokens, experts = len(logits), own.count if own else logits.shape[1]
+    if tokens > _MOST_UNSORTED_TOKENS:
+        choices, weights = _launch_choose(config, inputs, multiple=sort.ROUTES_AT_ONCE)
+        return sort.sort_routes(choices, weights.reshape(-1, tokens), experts, width, backend)
     if used == 1 and not own:
         return _launch_one(config, inputs)
-    return _launch_many(config, inputs, own.count if own else logits.shape[1], used)
-
-
-def choose(
-    logits: jax.Array,
-    selection_bias: jax.Array | None,
-    live: jax.Array,
-    expert_scale: jax.Array | None,
-    *,
-    router: Router,
-    backend: Backend,
-) -> tuple[jax.Array, jax.Array]:
-    """Returns what `scoring.choose` does."""
-    inputs = _in_groups(router, Inputs(logits, selection_bias, expert_scale, live.astype(jnp.int32), None))
-    choices, weights = _launch_choose(Config(router, backend), inputs)
-    return choices.reshape(-1, len(logits)).T, weights.reshape(-1, len(logits)).T
+    return _launch_many(config, inputs, experts, used)
 
 
 def _in_groups(router: Router, inputs: Inputs) -> Inputs:
@@ -134,9 +127,12 @@ def _in_groups(router: Router, inputs: Inputs) -> Inputs:
     return inputs._replace(logits=logits, selection_bias=bias, expert_scale=scale)
 
 
-def _launch_choose(config: Config, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
+def _launch_choose(config: Config, inputs: Inputs, multiple: int = 1) -> tuple[jax.Array, jax.Array]:
+    """The choices are padded to a `multiple`, with anything."""
     tokens = len(inputs.logits)
-    out_type = [jax.ShapeDtypeStruct((config.router.top_k * tokens,), dtype) for dtype in (jnp.int32, jnp.float32)]
+    routes = config.router.top_k * tokens
+    padded = routes + -routes % multiple
+    out_type = [jax.ShapeDtypeStruct((padded,), jnp.int32), jax.ShapeDtypeStruct((routes,), jnp.float32)]
     body = functools.partial(choose_kernel, config)
     run = hopper.launch(body, "choose_experts", config.backend, blocks=tokens // WARPS, warpgroups=1, out_type=out_type)
     return run(inputs)
@@ -338,12 +334,11 @@ def tiles_kernel(config: Config, choices: Ref, outputs: TileOutputs, scratch: Ti
     plgpu.barrier_arrive(scratch.flagged)
     plgpu.barrier_wait(scratch.flagged)
 
-    per_lane = hopper.tiled_layout([(LANES,), (1,)], warp_dims=[], lane_dims=[-2])
+    per_lane = hopper.per_lane()
     flags = _load(scratch.in_use, per_lane)
     is_before_run = plgpu.broadcasted_iota(jnp.int32, flags.shape, 0, layout=per_lane) < first_expert
     before_run = jnp.where(is_before_run, flags, 0).sum()
-    square = hopper.load_in_every_row(scratch.in_use.at[run])
-    within_run = jnp.where(iota(square.shape, 1) < iota(square.shape, 0), square, 0).sum(axis=1)
+    within_run = hopper.sums_before(scratch.in_use.at[run])
     tile = jnp.where(in_use, before_run + within_run, -1)
     _store_tiles(config, outputs, tile, routes)
     scatter(outputs.groups, tile, expert, PER_ROW, config.backend)
@@ -354,20 +349,19 @@ def tiles_kernel(config: Config, choices: Ref, outputs: TileOutputs, scratch: Ti
 
 
 def _store_tiles(config: Config, outputs: TileOutputs, tile: jax.Array, routes: jax.Array) -> None:
-    """`routes` is `[64, tokens]`, with -1 where a token does not choose the expert. A word has a bit for each token."""
+    """`routes` is `[64, tokens]`, with -1 where a token does not choose the expert."""
     token = iota(routes.shape, 1)
+    first_row = along_rows(tile * routes.shape[1], routes)  # Rows stay negative for an expert without a tile.
+    if outputs.sources is None:
+        scatter(outputs.targets, first_row + token, routes, FRAGMENT, config.backend)
+        return
     is_routed = routes >= 0
-    place = token
-    if outputs.counts is not None:
-        count = is_routed.astype(jnp.int32).sum(axis=1)
-        bits = along_rows(jnp.where(is_routed, 1 << token, 0).sum(axis=1), routes)
-        routed_before = count_ones(bits & ((1 << token) - 1), config.backend)
-        place = jnp.where(is_routed, routed_before, along_rows(count, routes) + token - routed_before)
-        scatter(outputs.counts, tile, count, PER_ROW, config.backend)
-    row = along_rows(tile * routes.shape[1], routes) + place  # It stays negative for an expert without a tile.
+    count = is_routed.astype(jnp.int32).sum(axis=1)
+    routed_before = count_ones_before(is_routed, config.backend)
+    row = first_row + jnp.where(is_routed, routed_before, along_rows(count, routes) + token - routed_before)
+    scatter(outputs.counts, tile, count, PER_ROW, config.backend)
     scatter(outputs.targets, row, routes, FRAGMENT, config.backend)
-    if outputs.sources is not None:
-        scatter(outputs.sources, row, jnp.where(is_routed, token, -1), FRAGMENT, config.backend)
+    scatter(outputs.sources, row, jnp.where(is_routed, token, -1), FRAGMENT, config.backend)
 
 
 def _layout(inputs: Inputs) -> Any:

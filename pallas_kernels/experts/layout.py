@@ -10,6 +10,8 @@ from pallas_kernels.matmul import Tiles
 
 
 class Routes(NamedTuple):
+    """The kernels leave unused tiles undefined, so their routes are for the matmul kernel alone."""
+
     tiles: Tiles
     targets: jax.Array
     """`[tiles, width or more]`: the route, `choice * tokens + token`, that each row of each tile serves, or -1."""
@@ -36,9 +38,14 @@ class OwnExperts:
         return jnp.where((places >= 0) & (places < self.count), places, -1)
 
 
+def most_tiles(routes: int, experts: int, width: int) -> int:
+    """However the routes fall, since only an expert's last tile can be partly empty."""
+    return min(routes, (routes + experts * (width - 1)) // width)
+
+
 def sort_into_tiles(choices: jax.Array, weights: jax.Array, experts: int, width: int) -> Routes:
     """A counting sort of `[tokens, top_k]` choices, in which each expert starts a new tile. -1 chooses nothing."""
-    most_tiles = min(choices.size, (choices.size + experts * (width - 1)) // width)
+    room = most_tiles(choices.size, experts, width)
     chosen = (choices == jnp.arange(experts)[:, None, None]).any(-1)  # A token chooses an expert at most once.
     ranks = _prefix_sum(chosen)
     loads = ranks[:, -1]
@@ -47,11 +54,11 @@ def sort_into_tiles(choices: jax.Array, weights: jax.Array, experts: int, width:
     first_rows = (end_tiles - tiles_per_expert) * width
 
     rows = first_rows[choices.T] + ranks[choices.T, jnp.arange(len(choices))] - 1
-    rows = jnp.where(choices.T < 0, most_tiles * width, rows).ravel()
-    targets = jnp.full(most_tiles * width, -1).at[rows].set(jnp.arange(choices.size), mode="drop")
-    targets = targets.reshape(most_tiles, width)
+    rows = jnp.where(choices.T < 0, room * width, rows).ravel()
+    targets = jnp.full(room * width, -1).at[rows].set(jnp.arange(choices.size), mode="drop")
+    targets = targets.reshape(room, width)
 
-    tile = jnp.arange(most_tiles)
+    tile = jnp.arange(room)
     groups = jnp.minimum((tile[:, None] >= end_tiles).sum(1), experts - 1)
     end_rows = first_rows + loads
     counts = jnp.minimum(end_rows[groups] - tile * width, width)

@@ -88,7 +88,9 @@ def _write(key: jax.Array, value: jax.Array, key_cache: jax.Array, value_cache: 
             warnings.warn(f"writing through XLA: {reason}", stacklevel=3)
         else:
             backend = Backend.HOPPER
-    return write_slots(key, value, key_cache, value_cache, slots, backend=backend)
+    slots = slots.astype(jnp.int32)
+    with jax.enable_x64(False):  # The kernel indexes with 32-bit integers.
+        return write_slots(key, value, key_cache, value_cache, slots, backend=backend)
 
 
 def _device_of(array: jax.Array) -> jax.Device:

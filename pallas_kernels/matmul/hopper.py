@@ -43,6 +43,8 @@ class Config:
     backend: Backend
     evict_first: bool
     """Most matrices meet one tile at most, so the L2 cache need not keep their weights."""
+    early_steps: int
+    """A block's first steps, whose weights the prologue copies."""
 
     @property
     def blocks(self) -> int:
@@ -99,15 +101,18 @@ def multiply(
     out_features, in_features = matrices.sizes
     tiled = inputs if sources is None else sources
     most_tiles = count_tiles(tiled, targets, out.shape[0])
+    steps = pl.cdiv(in_features, BLOCK * tiling.depth * tiling.splits)
+    knows_its_weights = tiles is None and hopper.constant_weights.value
     config = Config(
         tiling,
         activation,
         width=tiled.shape[1],
         most_tiles=most_tiles,
         columns=pl.cdiv(out_features, BLOCK * tiling.warpgroups),
-        steps=pl.cdiv(in_features, BLOCK * tiling.depth * tiling.splits),
+        steps=steps,
         backend=backend,
         evict_first=backend is Backend.HOPPER and most_tiles < 2 * len(matrices.weight),
+        early_steps=min(steps, tiling.stages) if knows_its_weights else 0,
     )
     operands = Inputs(inputs, sources, matrices, tiles, targets)
     name = f"{matrices.layout.packing.kind}_matmul" if matrices.layout else "dense_matmul"
@@ -121,6 +126,7 @@ def multiply(
         backend,
         blocks=config.blocks,
         warpgroups=tiling.warpgroups + 1,
+        prologue=functools.partial(matmul_prologue, config),
         out_type=jax.ShapeDtypeStruct((tiling.splits, *out.shape), out.dtype),
         scratch_types=[declare_scratch(config, operands, out.dtype)],
     )
@@ -145,14 +151,24 @@ def declare_scratch(config: Config, inputs: Inputs, out_dtype: jnp.dtype) -> Scr
     )
 
 
+def matmul_prologue(config: Config, inputs: Inputs, _result: Ref, scratch: Scratch) -> None:
+    """The small kernel before a projection leaves the memory idle, so its first weights come for free."""
+
+    @pl.when(lax.axis_index("warpgroup") == config.tiling.warpgroups)
+    def _producer() -> None:
+        if config.evict_first:
+            evict_first.initialize_barriers(scratch.weights_full)
+        if config.early_steps:
+            item = _work_item(config, None, lax.axis_index("block"))
+            pl.loop(0, config.early_steps)(lambda step: _copy_weights(config, inputs, scratch, item, step, stage=step))
+
+
 def matmul_kernel(config: Config, inputs: Inputs, result: Ref, scratch: Scratch) -> None:
     """The body, for `config.blocks` blocks of `config.tiling.warpgroups` consumers and a producer."""
     warpgroup = lax.axis_index("warpgroup")
     tiles = config.most_tiles
     if inputs.tiles is not None and inputs.tiles.used is not None:
         tiles = inputs.tiles.used[0]
-    if config.evict_first:
-        pl.when(warpgroup == config.tiling.warpgroups)(lambda: evict_first.initialize_barriers(scratch.weights_full))
     warp_specialize(
         functools.partial(_produce, config, inputs, scratch),
         functools.partial(_consume, config, inputs, result, scratch, warpgroup),
@@ -188,7 +204,8 @@ def _produce(config: Config, inputs: Inputs, scratch: Scratch, index: jax.Array,
         @pl.loop(0, config.steps)
         def _(step: jax.Array) -> None:
             stage, full = scratch.pipeline.acquire(done + step)
-            _copy_weights(config, inputs, scratch, item, step, stage)
+            is_due = done + step >= config.early_steps if config.early_steps else True
+            pl.when(is_due)(functools.partial(_copy_weights, config, inputs, scratch, item, step, stage))
             first_feature = (first_step + step) * features
             if inputs.sources is None:
                 tokens = inputs.tokens.at[tile, pl.ds(0, width), pl.ds(first_feature, features)]

@@ -8,6 +8,7 @@ from jax import lax
 
 from pallas_kernels.hopper import MMA_DTYPES, Backend
 from pallas_kernels.matmul import hopper, packed
+from pallas_kernels.matmul.dense import dense_product
 from pallas_kernels.matmul.matvec import matvec
 from pallas_kernels.matmul.problem import ALIGNMENT, Activation, Matrices, activate, count_outputs, pad_columns
 from pallas_kernels.matmul.tiling import Tiling, choose_dense_tiling, count_dense_tiles
@@ -55,7 +56,7 @@ def linear(
         product = (
             _unpacked_product(inputs, weight, packing, dtype)[:, :outputs]
             if packing
-            else _product(inputs, weight, dtype)
+            else dense_product(inputs, weight, dtype)
         )
         return PartialSums(_epilogue(product, bias, activation)[None])
     matrices = jax.tree.map(lambda array: array[None], Matrices(weight, bias, packing))
@@ -79,12 +80,7 @@ def linear(
 def xla_linear(
     inputs: jax.Array, weight: jax.Array, bias: jax.Array | None, *, activation: Activation | None, dtype: jnp.dtype
 ) -> jax.Array:
-    return _epilogue(_product(inputs, weight, dtype), bias, activation)
-
-
-def _product(inputs: jax.Array, weight: jax.Array, dtype: jnp.dtype) -> jax.Array:
-    # On the CPU this spelling is three times as fast as `inputs @ weight.T`. "highest" keeps float32 out of TF32.
-    return jnp.einsum("tk,nk->tn", inputs, weight, preferred_element_type=dtype, precision="highest")
+    return _epilogue(dense_product(inputs, weight, dtype), bias, activation)
 
 
 def _unpacked_product(inputs: jax.Array, weight: jax.Array, packing: Packing, dtype: jnp.dtype) -> jax.Array:
@@ -96,7 +92,7 @@ def _unpacked_product(inputs: jax.Array, weight: jax.Array, packing: Packing, dt
         return matvec(layout, weight, inputs[0]).astype(dtype)[None]
 
     def product_with(rows: jax.Array) -> jax.Array:
-        return _product(inputs, packed.unpack(packing, rows).astype(inputs.dtype), dtype)
+        return dense_product(inputs, packed.unpack(packing, rows).astype(inputs.dtype), dtype)
 
     parts = -(-outputs * size // _MOST_UNPACKED_VALUES)
     if parts == 1:

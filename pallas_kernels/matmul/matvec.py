@@ -79,19 +79,20 @@ def _scales(layout: Layout, slabs: jax.Array) -> jax.Array:
 
 def _sum_rows(layout: Layout, products: jax.Array) -> jax.Array:
     """From a value for each word to the sum of each row."""
-    sums = _sum_slabs(products)
+    # Alone, the sum of the slabs is a column reduction, in which neighbouring threads read neighbouring words.
+    sums = lax.optimization_barrier(_sum(products, axes=(1,)))
     # The axes are (row block, runs of words, warp, quad, words of other lanes and parts, half, word).
     words = layout.packing.bits // 4
     sums = sums.reshape(len(sums), -1, 4, 8, 8 // words, 2, words)
-    return sums.sum((1, 4, 6)).swapaxes(2, 3).ravel()
+    return _sum(sums, axes=(1, 4, 6)).swapaxes(2, 3).ravel()
 
 
-def _sum_slabs(products: jax.Array) -> jax.Array:
-    """Alone, this is a column reduction, in which neighbouring threads read neighbouring words."""
-    sums = lax.platform_dependent(products, cpu=_sum_slabs_on_cpu, default=lambda products: products.sum(1))
-    return lax.optimization_barrier(sums)
+def _sum(terms: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    on_cpu = functools.partial(_sum_on_cpu, axes=axes)
+    return lax.platform_dependent(terms, cpu=on_cpu, default=functools.partial(jnp.sum, axis=axes))
 
 
-def _sum_slabs_on_cpu(products: jax.Array) -> jax.Array:
+def _sum_on_cpu(terms: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     """XLA would hand a plain sum to YNNPACK, and store every decoded value for it, which is 7 to 20 times as slow."""
-    return lax.reduce(products, 0.0, lambda total, term: lax.select(term == 0, total, total + term), (1,))
+    zero = jnp.zeros((), terms.dtype)
+    return lax.reduce(terms, zero, lambda total, term: lax.select(term == 0, total, total + term), axes)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.matmul import packed
+from pallas_kernels.matmul.dense import dense_product
 from pallas_kernels.matmul.matvec import matvec
 from pallas_kernels.matmul.problem import Activation, Matrices, Tiles, activate, count_tiles
 
@@ -76,7 +77,7 @@ def _tile_product(rows: jax.Array, matrices: Matrices, group: jax.Array, activat
     else:
         if matrices.layout:
             weight = packed.unpack(matrices.layout.packing, weight).astype(rows.dtype)
-        product = jnp.einsum("tk,nk->tn", rows, weight, preferred_element_type=jnp.float32, precision="highest")
+        product = dense_product(rows, weight, jnp.float32)
     if bias is not None:
         product += bias
     return activate(product, activation) if activation else product

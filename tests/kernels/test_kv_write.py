@@ -7,6 +7,8 @@ from pallas_kernels import kv_cache_update, reshape_and_cache, store_decode
 from pallas_kernels.attention import Scores, paged_attention
 from pallas_kernels.hopper import Backend
 from pallas_kernels.kv_write import write_slots
+from tests.h100 import compile_for_h100, needs_cuda_compiler
+from tests.hlo import kernel_calls
 from tests.tiers import slow
 
 DTYPES = ["float32", "float16", "bfloat16"]
@@ -89,6 +91,16 @@ def test_on_hopper_an_unsupported_head_size_goes_through_xla_with_a_warning(monk
     with pytest.warns(UserWarning, match="multiples of 8"):
         results = reshape_and_cache(*inputs, np.array([5]))
     assert_written(results, inputs, [((1, 1), 0)])
+
+
+@pytest.mark.slow
+@needs_cuda_compiler
+def test_on_hopper_64_bit_jax_gets_the_kernel(monkeypatch):
+    monkeypatch.setattr("pallas_kernels.kv_write.public.is_hopper", lambda device: True)
+    key, value, *caches = arrays((2, 3, 3), (2, 3, 6))
+    with jax.enable_x64(True):
+        compiled = compile_for_h100(kv_cache_update, *caches, key, value, np.int64(2))
+    assert kernel_calls(compiled.as_text()) == {"kv_write": 1}
 
 
 def test_store_decode():

@@ -84,6 +84,13 @@ def test_the_largest_logit_is_exact(case, backend):
     assert_finds_the_largest(prefiltered(head, inputs, backend), head, inputs)
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
+def test_the_largest_logit_is_exact_with_64_bit_jax():
+    head, inputs = operands("near_ties", 1024, 128, 1)
+    with jax.enable_x64(True):
+        assert_finds_the_largest(prefiltered(head, inputs, Backend.XLA), head, inputs)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", [Backend.INTERPRETER], indirect=True)
 def test_the_kernels_find_the_largest_logit(backend):

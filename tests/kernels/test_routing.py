@@ -1,7 +1,10 @@
+import math
+
 import numpy as np
 import pytest
 
 from pallas_kernels.experts import Groups, OwnExperts, Router, route_unsupported_reason
+from tests.kernels.backends import HOPPER
 from tests.kernels.routing import route_for
 from tests.tiers import slow
 
@@ -68,6 +71,44 @@ def test_each_live_token_meets_its_best_experts(tokens, experts, backend):
     expected[~live] = 0
     logits[~live] = np.nan  # Padding can hold anything.
     np.testing.assert_allclose(routed(Router(4), logits, backend, live=live), expected, rtol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("tokens", "experts", "own"), [(40, 8, None), (520, 8, None), (72, 16, (4, 6))])
+def test_a_sort_of_uneven_loads_loses_no_route_and_wastes_no_tile(tokens, experts, own, backend):
+    assert_sorted_into_tiles(tokens, experts, own, backend)
+
+
+@pytest.mark.parametrize("hopper", [HOPPER])
+@pytest.mark.parametrize(("tokens", "experts", "own"), [(4096, 32, None), (4104, 512, None), (1024, 256, (64, 64))])
+def test_a_sort_of_thousands_of_tokens(tokens, experts, own, hopper):
+    assert_sorted_into_tiles(tokens, experts, own, hopper)
+
+
+def assert_sorted_into_tiles(tokens, experts, own, backend):
+    logits = np.random.default_rng(tokens).normal(size=(tokens, experts)).astype(np.float32)
+    logits[:, 5] += 20  # Every token, and so several tiles.
+    logits[:, 6] -= 20
+    live = np.arange(tokens) % 7 != 3
+    first, count = own or (0, experts)
+    own = own and OwnExperts(np.array([first], np.int32), count)
+    routes = route_for(backend, logits, None, live, own, None, router=Router(4), used=tokens)
+
+    chosen = np.argsort(-logits)[:, :4].T - first
+    chosen[:, ~live] = -1
+    [used] = routes.tiles.used
+    targets, sources, groups, counts = (
+        np.asarray(each)[:used] for each in (routes.targets, routes.sources, routes.tiles.groups, routes.tiles.counts)
+    )
+    width = targets.shape[1]
+    np.testing.assert_array_equal(targets >= 0, np.arange(width) < counts[:, None])
+    np.testing.assert_array_equal(sources, np.where(targets >= 0, targets % tokens, -1))
+    for expert in range(count):
+        expected = np.flatnonzero(chosen == expert)
+        tiles = targets[groups == expert]
+        assert len(tiles) == math.ceil(len(expected) / width)
+        np.testing.assert_array_equal(np.sort(tiles[tiles >= 0]), expected)
+    assert routes.touched[0] == len(set(groups))
 
 
 def by_sorting(router, logits, bias, scale):

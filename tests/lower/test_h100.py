@@ -18,7 +18,7 @@ from compiler.tools.profile.schedule import read_schedule
 from compiler.tools.targets import target_named
 from pallas_kernels.hopper import lower_once
 from tests.h100 import compile_for_h100, needs_cuda_compiler
-from tests.hlo import cache_copies, kernel_calls
+from tests.hlo import cache_copies, kernel_calls, kernel_hashes
 
 pytestmark = [needs_cuda_compiler, pytest.mark.optimised]
 
@@ -66,6 +66,19 @@ def test_kernels_that_are_lowered_once_keep_their_order_and_their_nodes():
         ("int8_matmul_1x201088x2880", "output.lm_head"),
         ("dense_matmul_3142x64x2880", "output.lm_head"),
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [[[1]], [[1], [2] * 255]], ids=["decode", "prefill"])
+def test_64_bit_jax_gets_the_same_kernels(rows):
+    found = []
+    for x64 in False, True:
+        with jax.enable_x64(x64), lower_once(True):
+            program = compiler.lower("gpt-oss-20b", kernels="pallas", kv_pages=4001, max_sequences=8)
+            arguments = program.abstract_weights, program.abstract_kv, program.batch(rows)
+            text = compile_for_h100(program.step, *arguments, donate=1).as_text()
+        found.append(kernel_hashes(text))
+    assert found[0] == found[1] != []
 
 
 @pytest.mark.slow

@@ -39,6 +39,14 @@ def test_steps_by_hand_whatever_the_unused_slots_hold(model, filler):
 
 
 @pytest.mark.slow
+def test_one_token_through_packed_experts_with_64_bit_jax(model):
+    program, record = model.program, answers("gpt_oss")
+    with jax.enable_x64(True):
+        logits, _ = jax.jit(program.step)(model.weights, program.new_kv(), program.batch([record["tokens"][:1]]))
+    assert distance(logits[0], record["logits"][0]) < 2e-4
+
+
+@pytest.mark.slow
 def test_rows_may_join_a_batch_later(model):
     program, record = model.program, answers("gpt_oss")
     tokens, step = record["tokens"], jax.jit(program.step, donate_argnums=1)

@@ -98,7 +98,7 @@ def test_each_bucket_has_its_own_kernels():
 
     assert reasons(8) == {}
     assert reasons(512).keys() == {"Linear"}
-    assert "choose experts, before XLA sorts" in compiler.explain("gpt-oss-20b", batch=512).graph()
+    assert "choose experts and make their tiles" in compiler.explain("gpt-oss-20b", batch=512).graph()
 
 
 def test_a_router_of_too_many_experts_is_not_claimed_for_a_kernel(tmp_path):
