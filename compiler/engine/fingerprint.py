@@ -37,7 +37,7 @@ def program_fingerprint(program: Program, key: object) -> str:
     model = program._optimized, program._backend, program.options, program.cache_plan, sizes
     variables = sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES))
     settings = sorted((name, repr(value)) for name, value in jax.config.values.items())
-    return fingerprint((model, key, hardware, _installation(), variables, settings))
+    return fingerprint((model, key, hardware, installation(), variables, settings))
 
 
 def fingerprint(value: object) -> str:
@@ -77,7 +77,7 @@ def _sources() -> list[Path]:
 
 
 @functools.cache
-def _installation() -> str:
+def installation() -> str:
     """specjit's own sources count, not its version, so that an edited clone never runs its old programs."""
     installed = ((each.name or "", each.version) for each in importlib.metadata.distributions())
     versions = sorted(pair for pair in installed if pair[0].lower().startswith(_PACKAGES))

@@ -7,10 +7,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from compiler.engine.keys import Key, MultiStep, PromptStep
 from compiler.engine.messages import Scores
-from compiler.engine.programs import MAPPINGS_PER_CALL, Key, MultiStep, Programs, PromptScores, PromptStep, pack
+from compiler.engine.programs import Programs
 from compiler.engine.sampling.logprobs import Likeliest
 from compiler.engine.sampling.sampler import Sampler
+from compiler.engine.signatures import MAPPINGS_PER_CALL, PromptScores, pack
 from compiler.engine.step import Step, steps_of_every_kind
 from compiler.lower.buckets import Buckets
 from compiler.lower.program import Program, Weights

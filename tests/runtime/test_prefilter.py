@@ -6,7 +6,7 @@ import pytest
 
 import compiler
 from compiler.engine import runner
-from compiler.engine.programs import MultiStep
+from compiler.engine.keys import MultiStep
 from compiler.lower import prefilter, program
 from compiler.spec.load import load_spec
 from pallas_kernels.prefilter import make_prefilter

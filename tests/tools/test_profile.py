@@ -52,7 +52,7 @@ def test_time_goes_to_spec_paths_in_each_phase(profiles):
             nodes
         )
         assert sum(row["seconds"] for row in phase["kinds"]) == pytest.approx(phase["seconds_per_step"])
-        matmuls = [each for each in phase["timeline"] if each["kernel"].startswith(("dot", "ynn"))]
+        matmuls = [each for each in phase["timeline"] if each["kernel"].startswith(("dot", "wrapped_dot", "ynn"))]
         assert matmuls and not any(each["path"].startswith("(") for each in matmuls)
     mlp = nodes["layers.1.mlp"]
     assert mlp["flops_per_second"] * mlp["seconds"] == pytest.approx(2 * 3 * 64 * 64)

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import jax
 
+from compiler.engine.keys import Key, name_of
 from compiler.engine.loop import EngineLoop
-from compiler.engine.programs import Key, name_of
 from compiler.engine.step import Step
 from compiler.errors import RequestError, warn
 from compiler.lifecycle import refuse_fork
