@@ -101,7 +101,7 @@ def test_a_real_vocabulary_keeps_the_tokens_that_sorting_keeps(lone_rows_on_a_gp
     scores = (dice.normal(size=(len(settings), 50_257)) * dice.uniform(1, 4, (len(settings), 1))).astype(np.float32)
     scores[:, ::7] = -np.inf
     if lone_rows_on_a_gpu:
-        monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+        monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
         alone = jax.jit(lambda row, metadata: cutoffs_of(row[None], metadata)[0])
         cutoffs = np.array(
             [alone(row, metadata_of([each], [0], [0])) for row, each in zip(scores, settings, strict=True)]
@@ -111,6 +111,22 @@ def test_a_real_vocabulary_keeps_the_tokens_that_sorting_keeps(lone_rows_on_a_gp
     kept = np.asarray(truncation.survivors(scores, cutoffs)) & np.isfinite(scores)
     for row, own, sampling in zip(scores, kept, settings, strict=True):
         np.testing.assert_array_equal(own, by_sorting(row.astype(float), sampling) > 0, str(sampling))
+
+
+@pytest.mark.parametrize("vocab", [8, 2000, pytest.param(201_088, marks=pytest.mark.gpu)])
+def test_a_gpu_finds_log_probabilities_in_one_read_of_the_logits(vocab, monkeypatch):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda logits, cpu, default: default(logits))
+    logits = np.random.default_rng(vocab).normal(0, 4, (8, vocab)).astype(np.float32)
+    logits[1] = np.sort(logits[1]) - 500
+    logits[2, 3] = 1e30
+    logits[3, :-1] = np.finfo(np.float32).min
+    logits[4] = 7
+    logits[5:, 2] = np.nan, np.inf, -np.inf
+    found = np.asarray(logprobs.logprobs_of(logits, jnp.array([0, 5, 3, vocab - 1, 1, 0, 0, 0])))
+    exact = logits[:5].astype(float)
+    expected = exact[range(5), [0, 5, 3, vocab - 1, 1]] - np.logaddexp.reduce(exact, 1)
+    np.testing.assert_allclose(found[:5], expected, atol=5e-5)
+    assert np.isnan(found[5:]).all()
 
 
 @pytest.mark.parametrize("vocab", [8, 300, 50_257])

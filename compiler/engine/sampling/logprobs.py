@@ -1,5 +1,6 @@
 """Log-probabilities under the raw logits. A row with any logit that is not finite gets NaN."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -9,6 +10,9 @@ from jax import lax
 from compiler.engine.messages import MAX_TOP_LOGPROBS
 
 _CHUNK = 128
+
+type _Sum = tuple[jax.Array, jax.Array]
+"""The largest of some logits, and the sum of their exponentials relative to it."""
 
 
 class Likeliest(NamedTuple):
@@ -35,4 +39,19 @@ def likeliest(logits: jax.Array) -> Likeliest:
 
 
 def _normalizer(logits: jax.Array) -> jax.Array:
-    return jax.nn.logsumexp(jnp.where(jnp.isfinite(logits), logits, jnp.nan), axis=1)
+    logits = jnp.where(jnp.isfinite(logits), logits, jnp.nan)
+    return lax.platform_dependent(logits, cpu=functools.partial(jax.nn.logsumexp, axis=1), default=_online_logsumexp)
+
+
+def _online_logsumexp(logits: jax.Array) -> jax.Array:
+    """It reads the logits once, where finding their maximum first would read them twice."""
+
+    def merge(left: _Sum, right: _Sum) -> _Sum:
+        (left_max, left_sum), (right_max, right_sum) = left, right
+        ratio = jnp.exp(-jnp.abs(left_max - right_max))
+        total = jnp.where(left_max > right_max, left_sum + right_sum * ratio, left_sum * ratio + right_sum)
+        return jnp.maximum(left_max, right_max), total
+
+    empty = jnp.finfo(jnp.float32).min, jnp.float32(0)
+    largest, total = lax.reduce((logits, jnp.ones_like(logits)), empty, merge, dimensions=(1,))
+    return largest + jnp.log(total)

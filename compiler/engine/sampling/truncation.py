@@ -3,6 +3,7 @@
 A cutoff is a score as a rank key: an unsigned integer in the order of the floats, so that 0 drops nothing.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -68,9 +69,22 @@ def _radix_select(values: jax.Array, weigh: Weigh, target_of: Weigh, *, at_most_
 
     `values` are in chunks, and `target_of` takes each row's total weight. Keys from 0 to 1 share their first two bits.
     """
+    search = functools.partial(_search, values, weigh, target_of, at_most_one)
+    narrow = functools.partial(search, 3, _sums_in_one_read)
+    if len(values) > 1:
+        return narrow()
     # One row leaves a GPU idle, and its time goes to launches. So it tries many cutoffs at once, in fewer passes.
-    is_idle = len(values) == 1 and jax.default_backend() == "gpu"
-    bits, sums_above = (6, _sums_side_by_side) if is_idle else (3, _sums_in_one_read)
+    return lax.platform_dependent(cpu=narrow, default=functools.partial(search, 6, _sums_side_by_side))
+
+
+def _search(
+    values: jax.Array,
+    weigh: Weigh,
+    target_of: Weigh,
+    at_most_one: bool,
+    bits: int,
+    sums_above: Callable[..., jax.Array],
+) -> jax.Array:
     first_key, unknown_bits = (_SIGN, 30) if at_most_one else (0, 32)
     found = jnp.full(len(values), first_key, jnp.uint32)
     target = None
