@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 from compiler.devices import Devices, default_device
 from compiler.engine.capacity import check_memory
-from compiler.environment import enable_compile_cache, omit_tracebacks
+from compiler.environment import enable_compile_cache, omit_tracebacks, raise_gc_threshold
 from compiler.errors import CapabilityError, CheckpointError, warn
 from compiler.frontend.reply_format import find_reply_format
 from compiler.frontend.tokenizer import Tokenizer, load_tokenizer
@@ -109,6 +109,8 @@ def compile(
     devices.require()
     if device.platform == "gpu" and not devices.spans_processes:  # Processes can hang unless all hit it, or none.
         enable_compile_cache()
+    if device.platform == "gpu":
+        raise_gc_threshold()
     checkpoint = None
     tensors = None
     if isinstance(weights, Mapping):

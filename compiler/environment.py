@@ -1,6 +1,7 @@
-"""Defaults for JAX that serving needs. Whatever the user has set wins, unless it would hang a mesh."""
+"""Defaults for JAX and Python that serving needs. Whatever the user has set wins, unless it would hang a mesh."""
 
 import contextlib
+import gc
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,9 @@ from compiler.errors import CapabilityError
 MEMORY_FRACTION = 0.92
 _JAX_CACHE_THRESHOLD = 1.0
 """Its default, in seconds. Loading weights takes many programs that compile faster than that."""
+_PYTHON_GC_THRESHOLDS = 700, 2000
+"""Its defaults, before and from 3.13."""
+_GC_THRESHOLD = 10_000
 
 
 @contextlib.contextmanager
@@ -39,6 +43,16 @@ def enable_compile_cache() -> None:
     if jax.config.jax_persistent_cache_min_compile_time_secs == _JAX_CACHE_THRESHOLD:
         threshold = float(os.environ.get("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS") or 0)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", threshold)
+
+
+def raise_gc_threshold() -> None:
+    """Above the number of objects that a large step makes and the next one frees.
+
+    Otherwise every step starts a collection, its objects survive into the oldest generation, and full collections
+    follow. Each of those stops all requests for half a second.
+    """
+    if gc.get_threshold()[0] in _PYTHON_GC_THRESHOLDS:
+        gc.set_threshold(_GC_THRESHOLD)
 
 
 def omit_tracebacks() -> None:

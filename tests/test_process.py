@@ -1,5 +1,6 @@
 """specjit as a guest in someone's process: exits, forks, threads and JAX's settings."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -113,6 +114,17 @@ def test_the_users_cache_threshold_wins(variable, config, expected, monkeypatch)
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", "theirs")
     environment.enable_compile_cache()
     assert (getattr(settings, THRESHOLD), settings.jax_compilation_cache_dir) == (expected, "theirs")
+
+
+@pytest.mark.parametrize(("given", "expected"), [(700, 10_000), (2000, 10_000), (0, 0), (50, 50), (10**5, 10**5)])
+def test_the_users_gc_threshold_wins(given, expected):
+    before = gc.get_threshold()
+    gc.set_threshold(given)
+    try:
+        environment.raise_gc_threshold()
+        assert gc.get_threshold() == (expected, *before[1:])
+    finally:
+        gc.set_threshold(*before)
 
 
 @pytest.mark.gpu

@@ -15,7 +15,7 @@ class Buckets:
         few = min(_FEW_ROWS, sequences)
         decode_rows = {1, *_sizes(_FEW_ROWS, sequences, factor=2), *_between(sequences, shares=[3 / 4])}
         shapes = {Bucket(rows, rows, decode=True) for rows in decode_rows}
-        for size in _between(step_tokens, shares=[1 / 8, 3 / 8, 3 / 4]):
+        for size in _between(step_tokens, shares=[1 / 8, 3 / 16, 3 / 8, 3 / 4]):
             shapes.add(Bucket(few, size, decode=False))
         for size in _sizes(64, step_tokens, factor=4) | _between(step_tokens, shares=[1 / 2]):
             shapes.add(Bucket(few, size, decode=False))  # Every row costs logits and a draw, even an empty one.

@@ -41,7 +41,7 @@ def make_batch(rows: Sequence[Row], mappings: Sequence[PageMapping], bucket: Buc
     if rows:
         sequences, starts, chunks, origins, shared, sources, targets = zip(*rows, strict=True)
         counts = list(map(len, chunks))
-        if bucket.decode:
+        if bucket.decode and not all(counts):
             chunks = tuple(chunk or [0] for chunk in chunks)
         *firsts, total = itertools.accumulate(map(len, chunks), initial=0)
         tokens[:total] = list(itertools.chain.from_iterable(chunks))
