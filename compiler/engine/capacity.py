@@ -4,14 +4,13 @@ from compiler.devices import bytes_per_device
 from compiler.engine.programs import Programs
 from compiler.engine.sampling.sampler import Sampler
 from compiler.errors import CapabilityError
-from compiler.lower.prefilter import bytes_of
 from compiler.lower.program import Program
 from compiler.quoting import visible
 
 
 def sampler_bytes(program: Program) -> int:
     """What the engine holds for sampling: each bucket's logits, each sequence slot's state, and the pre-filter."""
-    return bytes_per_device(Sampler(program, Programs(program).launch).abstract_arrays()) + bytes_of(program._prefilter)
+    return bytes_per_device(Sampler(program, Programs(program).launch).abstract_arrays()) + program._prefilter_bytes
 
 
 def check_memory(program: Program) -> None:

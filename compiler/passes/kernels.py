@@ -21,16 +21,16 @@ def plan_kernels(graph: Graph, problem: Problem, *, sampled: int) -> Graph:
 
 def has_every_hot_spot(graph: Graph) -> bool:
     """Whether it is a kernel plan that leaves no hot spot to XLA."""
-    hot_spots = [node for _, node in graph.nodes() if node.kernel and node.kernel.hot_spot]
-    return bool(hot_spots) and all(node.on_kernel for node in hot_spots)
+    reasons = [reason for _, reason in _hot_spots(graph)]
+    return bool(reasons) and not any(reasons)
 
 
 def check_hot_spots(graph: Graph, *, required: bool) -> None:
     """Tells the user of hot spots that are left to XLA: with an error if their kernels are `required`."""
     paths: dict[str, list[str]] = {}
-    for path, node in graph.nodes():
-        if node.kernel and node.kernel.hot_spot and node.kernel.unsupported_reason:
-            paths.setdefault(node.kernel.unsupported_reason, []).append(path)
+    for path, reason in _hot_spots(graph):
+        if reason:
+            paths.setdefault(reason, []).append(path)
     if not paths:
         return
     report = "; ".join(
@@ -39,6 +39,12 @@ def check_hot_spots(graph: Graph, *, required: bool) -> None:
     if required:
         raise CapabilityError(f'kernels="pallas" cannot be met. {report}. Use kernels="auto" to run them on XLA.')
     warn(f"Some nodes run on XLA, which is slower. {report}.")
+
+
+def _hot_spots(graph: Graph) -> list[tuple[str, str | None]]:
+    """The path of each, and why it is left to XLA, if it is."""
+    kernels = ((path, node.kernel) for path, node in graph.nodes())
+    return [(path, kernel.unsupported_reason) for path, kernel in kernels if kernel and kernel.hot_spot]
 
 
 def _plan_block(block: Block, problem: Problem, sampled: int) -> tuple[Block, Problem]:

@@ -6,7 +6,6 @@ from compiler.devices import bytes_per_device
 from compiler.ir.cost import Chunks, Cost, Limits, Work
 from compiler.ir.graph import Node
 from compiler.ir.types import Tensor
-from compiler.lower.prefilter import bytes_of
 from compiler.lower.program import Program
 from compiler.ops.keep_sampled import KeepSampled
 
@@ -22,7 +21,7 @@ def node_costs(
     """Each node with its block's path, on one device. Without `experts_per_layer`, routing is taken to be even."""
     tokens = sum(chunks.tokens * chunks.times for chunks in step)
     itemsize = program.options.dtype.itemsize
-    prefilter_bytes = bytes_of(program._prefilter) if prefiltered else 0
+    prefilter_bytes = program._prefilter_bytes if prefiltered else 0
     graph = program.graph if all(chunks.tokens == 1 for chunks in step) else program._prefill_graph
     for path, block in graph.blocks:
         for node in block:

@@ -25,7 +25,6 @@ from compiler.ir.graph import Node
 from compiler.ir.weights import Formats
 from compiler.lower.buckets import Buckets
 from compiler.lower.options import Options, resolve_options
-from compiler.lower.prefilter import bytes_of
 from compiler.lower.program import Program
 from compiler.lower.requested import Requested
 from compiler.passes import PASSES, optimize
@@ -113,7 +112,7 @@ class Explanation:
             "parameters": sum(map(math.prod, parameter_shapes(program.spec).values())),
             "weight_bytes": self._checkpoint_bytes(),
             "device_weight_bytes": bytes_per_device(program.abstract_weights),
-            "prefilter_bytes": bytes_of(program._prefilter),
+            "prefilter_bytes": program._prefilter_bytes,
             "kv_bytes": bytes_per_device(program.abstract_kv),
             "device_bytes": in_use,
             "device_capacity_bytes": capacity,
