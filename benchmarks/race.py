@@ -7,15 +7,14 @@ A figure is of whole calls of its offline API.
 """
 
 import argparse
-import multiprocessing
 import statistics
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
 import compiler
+from benchmarks.processes import in_its_own_process
 from compiler.tools.bench import Work
 from compiler.weights.sources import resolve
 
@@ -78,12 +77,6 @@ def measure(start: Callable[[str, int], Generate], checkpoint: str, vocab: int, 
     return result
 
 
-def in_its_own_process(*arguments: object) -> Result:
-    """An engine takes nearly all of the GPU's memory, until its process ends."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure, *arguments).result()
-
-
 def row(work: Work, theirs: float, ours: float) -> str:
     if work.requests >= FULL_LOAD:
         unit, cells = "output tokens/s", [f"{work.requests * work.reply / each:,.0f}" for each in (theirs, ours)]
@@ -102,7 +95,8 @@ def main() -> None:
     works = list(map(Work.parse, arguments.work))
     spec, _ = resolve(None, arguments.checkpoint)
     ours, theirs = (
-        in_its_own_process(each, arguments.checkpoint, spec.vocab, works) for each in (start_specjit, start_vllm)
+        in_its_own_process(measure, each, arguments.checkpoint, spec.vocab, works)
+        for each in (start_specjit, start_vllm)
     )
     print("| Work | vLLM | specjit | Speed-up |\n|---|--:|--:|--:|")
     for work in works:
