@@ -11,7 +11,6 @@ from collections.abc import Callable
 import jax
 
 import compiler
-from compiler.lower.buckets import Buckets
 from compiler.tools.bench import Work
 
 ROUNDS = 11
@@ -56,7 +55,7 @@ def print_table(unit: str, figure: str, sizes: list[int], largest: int, seconds:
 
 def report(model: compiler.Model) -> None:
     options = model.program.options
-    buckets = Buckets(options.max_sequences, options.step_tokens).sampling
+    buckets = model.program._buckets.sampling
     longest = model.program.cache_plan.longest - 1  # The reply needs a place.
     lengths = sorted({bucket.tokens for bucket in buckets if not bucket.decode and bucket.tokens <= longest})
     print_table("Prompt tokens", "First token", lengths, longest, lambda size: first_token_seconds(model, size))

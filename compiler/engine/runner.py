@@ -14,7 +14,6 @@ from compiler.engine.sampling.logprobs import Likeliest
 from compiler.engine.sampling.sampler import Sampler
 from compiler.engine.signatures import MAPPINGS_PER_CALL, PromptScores, pack
 from compiler.engine.step import Step, steps_of_every_kind
-from compiler.lower.buckets import Buckets
 from compiler.lower.program import Program, Weights
 from compiler.state.arrays import KV
 from compiler.state.batch import make_batch, mapping_room, pad_mappings
@@ -45,7 +44,7 @@ class ModelRunner:
         self._plan = program.cache_plan
         self.devices = program._devices
         platform = self.devices.first.platform
-        self.buckets = Buckets(self._plan.sequences, program.options.step_tokens)
+        self.buckets = program._buckets
         self.programs = Programs(program)
         self.needs_warm_up = platform == "gpu"
         self.multi_step = MULTI_STEP if platform in MULTI_STEP_PLATFORMS else 1

@@ -13,6 +13,7 @@ from compiler.ir.graph import Graph
 from compiler.ir.mesh import MeshShape
 from compiler.ir.op import Problem
 from compiler.ir.weights import Formats
+from compiler.lower.buckets import Buckets
 from compiler.lower.emit import TOKEN_MULTIPLE, Outcome, run_graph
 from compiler.lower.forward import Forward, Intercept, Parameters
 from compiler.lower.memory import plan_cache
@@ -70,6 +71,7 @@ class Program:
         self._prefilter = prefilter if has_room else None
         self._prefilter_bytes = bytes_of(self._prefilter)
         self.options = replace(options, max_sequences=self.cache_plan.sequences)
+        self._buckets = Buckets(self.cache_plan.sequences, options.step_tokens)
         self.abstract_kv = abstract_kv(states, self.cache_plan, stored, devices)
         self._manual_batches = ManualBatches(self.cache_plan, spec.vocab)
 

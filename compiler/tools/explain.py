@@ -23,7 +23,6 @@ from compiler.errors import CapabilityError, warn
 from compiler.ir.cost import Chunks
 from compiler.ir.graph import Node
 from compiler.ir.weights import Formats
-from compiler.lower.buckets import Buckets
 from compiler.lower.options import Options, resolve_options
 from compiler.lower.program import Program
 from compiler.lower.requested import Requested
@@ -81,7 +80,8 @@ class Explanation:
         ):
             if not (is_integer(value) and 0 < value <= most):
                 raise CapabilityError(f"{name}={quote(value)} must be an integer from 1 to {most}")
-        self._plan = self._program._plan(self._buckets().smallest(self._batch, self._batch))
+        self._bucket = self._program._buckets.smallest(self._batch, self._batch)
+        self._plan = self._program._plan(self._bucket)
         with warnings.catch_warnings(action="ignore"):
             self._graphs = dict(optimize(spec, formats, self._plan.mesh, settled.quantize))
 
@@ -138,7 +138,7 @@ class Explanation:
     def emit(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Write the decode step's StableHLO, and with the `cuda` extra its optimised HLO and its kernels' PTX."""
         program, out = self._program, Path(folder)
-        batch = make_batch([], [], self._buckets().smallest(self._batch, self._batch), program.cache_plan)
+        batch = make_batch([], [], self._bucket, program.cache_plan)
         arguments = program.abstract_weights, program.abstract_kv, batch
         lowered = jax.jit(program.step, donate_argnums=1).trace(*arguments).lower(lowering_platforms=("cuda",))
         out.mkdir(parents=True, exist_ok=True)
@@ -174,9 +174,6 @@ class Explanation:
         if not self._on_hopper:
             return f"they need compute capability 9.0, and this GPU has {self._target.compute_capability}"
         return 'kernels="xla" was asked for' if self._program.options.kernels == "xla" else None
-
-    def _buckets(self) -> Buckets:
-        return Buckets(self._program.cache_plan.sequences, self._program.options.step_tokens)
 
     def _checkpoint_bytes(self) -> int:
         """Without a checkpoint, what one would hold: 16 bits a value, or the bits of its format."""

@@ -14,7 +14,6 @@ from compiler.engine.sampling.metadata import SETTING_WORDS, encode_settings, pa
 from compiler.engine.sampling.programs import SamplerInput, SamplerKey, SamplerShapes
 from compiler.engine.sampling.stages import STAGES
 from compiler.engine.step import Step, steps_of_every_kind
-from compiler.lower.buckets import Buckets
 from compiler.lower.program import Program
 
 
@@ -31,7 +30,7 @@ class Sampler:
         self._vocab = program.spec.vocab
         self._slots = program.cache_plan.sequences
         self._shapes = SamplerShapes(program)
-        self._rows = sorted({bucket.rows for bucket in Buckets(self._slots, program.options.step_tokens).sampling})
+        self._rows = sorted({bucket.rows for bucket in program._buckets.sampling})
         self._settings = np.zeros((self._slots, SETTING_WORDS), np.int32)
 
     @property
