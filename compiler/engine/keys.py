@@ -21,13 +21,20 @@ class PromptStep(NamedTuple):
     bucket: Bucket
 
 
-type Key = Bucket | MultiStep | PromptStep | SamplerKey | str
-"""Names a program. A bucket stands for its forward pass."""
+class SegmentStep(NamedTuple):
+    """One of the segments of a forward pass."""
+
+    bucket: Bucket
+    segment: int
+
+
+type Key = Bucket | MultiStep | PromptStep | SegmentStep | SamplerKey | str
+"""Names a program. A bucket stands for its whole forward pass."""
 
 
 def bucket_of(key: Key) -> Bucket | None:
     """None for a program without a forward pass."""
-    if isinstance(key, MultiStep | PromptStep):
+    if isinstance(key, MultiStep | PromptStep | SegmentStep):
         return key.bucket
     return key if isinstance(key, Bucket) else None
 
@@ -41,6 +48,8 @@ def name_of(key: Key) -> str:
             return f"score_{key.rows}x{key.tokens}"
         case Bucket():
             return f"prefill_{key.rows}x{key.tokens}"
+        case SegmentStep(bucket, segment):
+            return f"{name_of(bucket)}_segment_{segment}"
         case PromptStep(bucket):
             return f"prompt_logprobs_{bucket.rows}x{bucket.tokens}"
         case MultiStep(bucket, prefiltered=True):

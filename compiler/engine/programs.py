@@ -11,9 +11,10 @@ import jax
 from compiler.engine.executables import CachedExecutable, cached_executable, keyed_by
 from compiler.engine.fingerprint import fingerprint
 from compiler.engine.keys import Key, bucket_of, name_of
+from compiler.engine.sampling.programs import Signature
 from compiler.engine.signatures import Signatures
 from compiler.engine.step import Step
-from compiler.engine.tracing_pool import ExportedFunction, TracingPool
+from compiler.engine.tracing_pool import TracingPool
 from compiler.lower.program import Program
 from compiler.passes.kernels import has_every_hot_spot
 from pallas_kernels.hopper import lower_once
@@ -86,7 +87,7 @@ class Programs:
         return load
 
     def _begin_compiling(
-        self, key: Key, entry: CachedExecutable | None, exported: ExportedFunction | None = None
+        self, key: Key, entry: CachedExecutable | None, exported: Signature | None = None
     ) -> Callable[[], None]:
         with jax.default_device(self._devices.first), lower_once(self._devices.mesh is None):
             lowered = self._trace(key, exported).lower()
@@ -120,12 +121,12 @@ class Programs:
         is_small = bucket is not None and bucket.tokens <= MOST_STREAMED_TOKENS
         return is_small and self._devices.mesh is None and has_every_hot_spot(self._program.graph)
 
-    def _trace(self, key: Key, exported: ExportedFunction | None = None) -> jax.stages.Traced:
-        function, arguments, donated = self._signatures[key]
+    def _trace(self, key: Key, exported: Signature | None = None) -> jax.stages.Traced:
+        function, arguments, donated = exported or self._signatures[key]
 
         @functools.wraps(function)  # Profiles find a weight by its argument's name.
         def named(*arguments: Any) -> Any:
-            return (exported or function)(*arguments)
+            return function(*arguments)
 
         named.__name__ = named.__qualname__ = name_of(key)
         # An argument may be there only to give its memory to a result.

@@ -2,17 +2,18 @@
 
 from collections import Counter
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from compiler.engine.keys import Key, MultiStep, PromptStep
+from compiler.engine.keys import Key, MultiStep, PromptStep, SegmentStep
 from compiler.engine.messages import Scores
 from compiler.engine.programs import Programs
 from compiler.engine.sampling.logprobs import Likeliest
+from compiler.engine.sampling.programs import SamplerInput
 from compiler.engine.sampling.sampler import Sampler
-from compiler.engine.signatures import MAPPINGS_PER_CALL, PromptScores, pack
+from compiler.engine.signatures import MAPPINGS_PER_CALL, Carry, PromptScores, pack
 from compiler.engine.step import Step, steps_of_every_kind
 from compiler.lower.program import Program, Weights
 from compiler.state.arrays import KV
@@ -71,7 +72,12 @@ class ModelRunner:
         self._spacers = []
 
     def all_keys(self) -> list[Key]:
-        steps = (self._key(step, bucket) for bucket in self.buckets.sampling for step in steps_of_every_kind())
+        steps = (
+            key
+            for bucket in self.buckets.sampling
+            for step in steps_of_every_kind()
+            for key in self._keys(step, bucket)
+        )
         scoring = self.buckets.scoring, PromptStep(self.buckets.prompt_logprobs)
         others = ["map_pages", "prefilter"] if self._program._prefilter else ["map_pages"]
         return [*dict.fromkeys(steps), *scoring, *self._sampler.all_keys(), *others]
@@ -88,7 +94,7 @@ class ModelRunner:
 
     def is_compiled(self, step: Step) -> bool:
         bucket = self._bucket(step)
-        keys = [self._key(step, bucket)]
+        keys = self._keys(step, bucket)
         if not (step.scoring or isinstance(keys[0], MultiStep)):
             keys += self._sampler.keys(step, bucket.rows)
         return all(key in self.programs for key in keys)
@@ -115,13 +121,16 @@ class ModelRunner:
             return self.buckets.prompt_logprobs
         return self.buckets.smallest(len(step.rows), step.tokens)
 
-    def _key(self, step: Step, bucket: Bucket) -> Key:
+    def _keys(self, step: Step, bucket: Bucket) -> list[Key]:
+        """The programs of its forward pass: one, or one for each segment."""
         if step.prompt_logprobs:
-            return PromptStep(bucket)
+            return [PromptStep(bucket)]
         if self.multi_step > 1 and bucket.decode and bucket.rows <= MAX_MULTI_STEP_ROWS and step.suits_multi_step:
             prefiltered = step.needs_only_argmax and self._program._prefilter is not None
-            return MultiStep(bucket, top_p="top_p" in step.stages, prefiltered=prefiltered)
-        return bucket
+            return [MultiStep(bucket, top_p="top_p" in step.stages, prefiltered=prefiltered)]
+        if self._program._segments and not (bucket.decode or step.scoring):
+            return [SegmentStep(bucket, segment) for segment in range(len(self._program._segments))]
+        return [bucket]
 
     def _launch(self, step: Step, bucket: Bucket, before_sampling: Callable[[], None]) -> Results | Scores:
         if not self._allocated:
@@ -129,7 +138,8 @@ class ModelRunner:
         sampler = self._sampler
         launch = self.programs.launch
         packed = self._prepare(step, bucket)
-        key = self._key(step, bucket)
+        keys = self._keys(step, bucket)
+        key = keys[0]
         arguments = key, self.weights, sampler.last, packed, self._kv
         prompt_scores = None
         if isinstance(key, MultiStep):
@@ -144,12 +154,22 @@ class ModelRunner:
         if step.prompt_logprobs:
             successors = _successors(step, bucket)
             self._kv, given, prompt_scores = launch(*arguments, sampler.inputs[bucket.rows], successors)
+        elif isinstance(key, SegmentStep):
+            given = self._launch_segments(keys, packed, sampler.inputs[bucket.rows])
         else:
             self._kv, given = launch(*arguments, sampler.inputs[bucket.rows])
         sampler.inputs[bucket.rows] = given
         if step.constrained:
             before_sampling()
         return Results(*sampler.sample(step, bucket.rows), prompt_scores)
+
+    def _launch_segments(self, keys: list[Key], packed: np.ndarray, donated: SamplerInput) -> SamplerInput:
+        result: Any = Carry(packed)
+        for key, segment in zip(keys, self._program._segments, strict=True):
+            arguments = segment.own_weights(self.weights), self._sampler.last, result, segment.own_kv(self._kv)
+            kv, result = self.programs.launch(key, *arguments, donated if key == keys[-1] else None)
+            self._kv = KV(self._kv.states | kv.states, kv.tables)
+        return result
 
     def _prepare(self, step: Step, bucket: Bucket) -> np.ndarray:
         """Sets up slots and block tables, and returns the step's input."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from compiler.engine.keys import Key, MultiStep, PromptStep
+from compiler.engine.keys import Key, MultiStep, PromptStep, SegmentStep
 from compiler.engine.messages import Scores
 from compiler.engine.sampling import gumbel, truncation
 from compiler.engine.sampling.logprobs import Likeliest, likeliest, logprobs_of
@@ -32,6 +32,15 @@ class PromptScores(NamedTuple):
     likeliest: Likeliest
 
 
+class Carry(NamedTuple):
+    """What a segment takes from the one before it. The first takes only the step's input, from the host."""
+
+    packed: jax.Array | np.ndarray
+    stream: tuple[Any, ...] = ()
+    experts_touched: tuple[jax.Array, ...] = ()
+    """For each segment so far."""
+
+
 def pack(batch: Batch, metadata: np.ndarray) -> np.ndarray:
     """Each array from the host costs an upload of its own, so all travel as one."""
     return np.concatenate([leaf.ravel() for leaf in jax.tree.leaves((batch, metadata))])
@@ -46,6 +55,8 @@ class Signatures:
         match key:
             case Bucket():
                 return self._step(key)
+            case SegmentStep():
+                return self._segment_step(key)
             case PromptStep():
                 return self._prompt_step(key)
             case MultiStep():
@@ -67,13 +78,42 @@ class Signatures:
         ) -> tuple[KV, Any]:
             batch, metadata = _unpack(packed, layout)
             batch = _with_last_sampled(batch, last, where=batch.tokens == LAST_SAMPLED)
-            logits, kv, hidden, touched = self._run(weights, kv, batch)
+            [logits], kv, hidden, touched = self._run(weights, kv, batch)
             if bucket.every_logit:
                 return kv, Scores(logits, jnp.stack(hidden))
             return kv, SamplerInput(logits, metadata, touched)
 
         sampler_input = None if bucket.every_logit else self._shapes.input(bucket.rows)
         return Signature(step, (*self._step_arguments(bucket), sampler_input), donated=(3, 4))
+
+    def _segment_step(self, key: SegmentStep) -> Signature:
+        """It traces the segments before it, since the kernels decide the shapes of what they hand on."""
+        layout = self._layout(key.bucket)
+        segment = self._program._segments[key.segment]
+        is_last = segment is self._program._segments[-1]
+
+        def step(
+            weights: Weights, last: jax.Array, carry: Carry, kv: KV, _: SamplerInput | None
+        ) -> tuple[KV, Carry | SamplerInput]:
+            batch, metadata = _unpack(carry.packed, layout)
+            batch = _with_last_sampled(batch, last, where=batch.tokens == LAST_SAMPLED)
+            outcome = self._run(weights, kv, batch, blocks=segment.blocks, stream=carry.stream)
+            if is_last:
+                touched = sum(carry.experts_touched, outcome.experts_touched)
+                return outcome.kv, SamplerInput(outcome.logits, metadata, touched)
+            return outcome.kv, Carry(
+                carry.packed, tuple(outcome.stream), (*carry.experts_touched, outcome.experts_touched)
+            )
+
+        weights, last, packed, kv = self._step_arguments(key.bucket)
+        if key.segment == 0:
+            carry = Carry(packed)
+        else:
+            before = self._segment_step(SegmentStep(key.bucket, key.segment - 1))
+            _, carry = jax.eval_shape(before.function, *before.arguments)
+        sampler_input = self._shapes.input(key.bucket.rows) if is_last else None
+        arguments = segment.own_weights(weights), last, carry, segment.own_kv(kv), sampler_input
+        return Signature(step, arguments, donated=(3, 4))
 
     def _prompt_step(self, key: PromptStep) -> Signature:
         layout = self._layout(key.bucket)
@@ -83,7 +123,7 @@ class Signatures:
         ) -> tuple[KV, SamplerInput, PromptScores]:
             batch, metadata = _unpack(packed, layout)
             batch = _with_last_sampled(batch, last, where=batch.tokens == LAST_SAMPLED)
-            logits, kv, _hidden, touched = self._run(weights, kv, batch)
+            [logits], kv, _hidden, touched = self._run(weights, kv, batch)
             with jax.named_scope("sampling"):
                 scores = PromptScores(logprobs_of(logits, successors), likeliest(logits))
                 return kv, SamplerInput(logits[last_tokens(batch)], metadata, touched), scores
@@ -107,7 +147,7 @@ class Signatures:
                 later = iteration > 0
                 now = advance(batch, iteration, going=~later | (metadata.samples > 0))
                 now = _with_last_sampled(now, last, where=later | (now.tokens == LAST_SAMPLED))
-                logits, kv, _, touched = self._run(weights, kv, now, prefilter)
+                [logits], kv, _, touched = self._run(weights, kv, now, prefilter=prefilter)
                 with jax.named_scope("sampling"):
                     sampled, last = record(_draw(key, logits, metadata), logits, metadata, last, touched)
                 return (kv, last), sampled
@@ -128,9 +168,9 @@ class Signatures:
 
         return Signature(prefilter, (self._program.abstract_weights,))
 
-    def _run(self, weights: Weights, kv: KV, batch: Batch, prefilter: Prefilter | None = None) -> Outcome:
+    def _run(self, weights: Weights, kv: KV, batch: Batch, **options: Any) -> Outcome:
         with constant_weights(True):
-            return self._program._run(weights, kv, batch, prefilter)
+            return self._program._run(weights, kv, batch, **options)
 
     def _step_arguments(self, bucket: Bucket) -> tuple[Any, ...]:
         packed = self._shaped(pack(*self._layout(bucket)).size)
@@ -156,7 +196,7 @@ def _with_last_sampled(batch: Batch, last: jax.Array, where: jax.Array | np.ndar
     return replace(batch, tokens=jnp.where(where, last[batch.sequences[row]], batch.tokens))
 
 
-def _unpack(packed: jax.Array, layout: Any) -> Any:
+def _unpack(packed: jax.Array | np.ndarray, layout: Any) -> Any:
     leaves, structure = jax.tree.flatten(layout)
     parts = jnp.split(packed, np.cumsum([leaf.size for leaf in leaves[:-1]]))
     return jax.tree.unflatten(structure, [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True)])

@@ -6,6 +6,7 @@ module: it reads a job from its standard input, and sends back the steps as `jax
 
 import contextlib
 import copy
+import inspect
 import itertools
 import math
 import multiprocessing
@@ -16,6 +17,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
@@ -44,12 +46,15 @@ _ENVIRONMENT = {
 _OWN_SETTINGS = {"jax_default_device", *map(str.lower, _ENVIRONMENT)}
 
 
-class ExportedFunction(NamedTuple):
+@dataclass(frozen=True)
+class _ExportedFunction:
     """It takes and returns flat arrays, since `jax.export` serialises only the trees that are registered with it."""
 
     serialised: bytearray
     results: Any
     """Their tree's structure."""
+    __signature__: inspect.Signature
+    """The original's. JAX names a program's arguments after it."""
 
     def __call__(self, *arguments: Any) -> Any:
         leaves = jax.export.deserialize(self.serialised).call(*jax.tree.leaves(arguments))
@@ -88,7 +93,7 @@ class TracingPool:
     def __contains__(self, key: Key) -> bool:
         return key in self._keys
 
-    def results(self) -> Iterator[tuple[Key, ExportedFunction | None]]:
+    def results(self) -> Iterator[tuple[Key, Signature | None]]:
         """As they come. None stands for a step that the caller must trace after all."""
         while busy := [process for process in self._processes if process.waiting]:
             ready = wait([process.results for process in busy])
@@ -170,7 +175,7 @@ class _Process:
         cleanup.callback(self._popen.kill)
         self.waiting = list(job.keys)
 
-    def receive(self) -> tuple[Key, ExportedFunction]:
+    def receive(self) -> tuple[Key, Signature]:
         try:
             key, exported = self.results.recv()
         except EOFError:
@@ -198,7 +203,7 @@ def _main(pipe: int) -> None:
                 send.result()  # It raises if the parent was killed.
 
 
-def _export(signature: Signature, platform: str) -> ExportedFunction:
+def _export(signature: Signature, platform: str) -> Signature:
     leaves, arguments = jax.tree.flatten(signature.arguments)
     results = None
 
@@ -208,4 +213,5 @@ def _export(signature: Signature, platform: str) -> ExportedFunction:
         return returned
 
     exported = export_kernels(flat, leaves, platform)
-    return ExportedFunction(exported.serialize(), results)
+    function = _ExportedFunction(exported.serialize(), results, inspect.signature(signature.function))
+    return signature._replace(function=function)

@@ -22,6 +22,7 @@ from pallas_kernels.hopper import Backend
 from pallas_kernels.partial_sums import PartialSums
 from pallas_kernels.prefilter import Prefilter
 
+ALL_BLOCKS = slice(None)
 TOKEN_MULTIPLE = 8
 """The kernels' narrowest tile. Padding a step once spares every layer from doing it."""
 
@@ -31,12 +32,17 @@ jax.tree_util.register_dataclass(Step)
 class Outcome(NamedTuple):
     """All that a step computes. XLA drops the parts that its caller does not return."""
 
-    logits: jax.Array
+    stream: list[Any]
+    """What the last block hands on. That of the output block is the logits."""
     kv: KV
     hidden: list[jax.Array]
     """The result of each block but the last."""
     experts_touched: jax.Array
     """The distinct experts that each layer of experts used, added up."""
+
+    @property
+    def logits(self) -> jax.Array:
+        return self.stream[0]
 
 
 def run_graph(
@@ -50,8 +56,10 @@ def run_graph(
     dtype: jnp.dtype,
     backend: Backend,
     spec_context: int,
+    blocks: slice,
+    stream: list[Any],
 ) -> Outcome:
-    """`graph` is the kernel plan of the batch's bucket."""
+    """Runs some `blocks` of the kernel plan of the batch's bucket, on the `stream` that the earlier ones gave."""
     windows = {state.window for state in graph.states().values() if isinstance(state, KVCache)}
     multiple = 1 if backend is Backend.XLA else TOKEN_MULTIPLE
 
@@ -82,10 +90,9 @@ def run_graph(
         of_sampled = None if step.sampled is None else step_of(last_of_each_row(batch))
     arrays = dict(kv.states)
     offered: dict[str, Any] = {}
-    stream: list[Any] = []
     hidden = []
     touched = jnp.int32(0)
-    for path, block in graph.blocks:
+    for path, block in graph.blocks[blocks]:
         if stream and batch.bucket.every_logit:
             hidden.append(_total(stream)[: step.used])
         own_weights = [{role: weights[weight.within(path).name] for role, weight in node.roles} for node in block]
@@ -106,7 +113,7 @@ def run_graph(
         touched = functools.reduce(jnp.add, counts, touched).astype(jnp.int32)
     if graph.mesh.expert > 1:
         touched = lax.psum(touched, "expert")
-    return Outcome(stream[0], KV(arrays, tables), hidden, touched)
+    return Outcome(stream, KV(arrays, tables), hidden, touched)
 
 
 @functools.partial(jax.jit, static_argnums=0)

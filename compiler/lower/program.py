@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +15,12 @@ from compiler.ir.mesh import MeshShape
 from compiler.ir.op import Problem
 from compiler.ir.weights import Formats
 from compiler.lower.buckets import Buckets
-from compiler.lower.emit import TOKEN_MULTIPLE, Outcome, run_graph
+from compiler.lower.emit import ALL_BLOCKS, TOKEN_MULTIPLE, Outcome, run_graph
 from compiler.lower.forward import Forward, Intercept, Parameters
 from compiler.lower.memory import plan_cache
 from compiler.lower.options import Options
 from compiler.lower.prefilter import bytes_of, plan_prefilter
+from compiler.lower.segments import plan_segments
 from compiler.ops.route import Route
 from compiler.passes import for_decode, optimize
 from compiler.passes.kernels import check_hot_spots, plan_kernels
@@ -72,6 +74,7 @@ class Program:
         self._prefilter_bytes = bytes_of(self._prefilter)
         self.options = replace(options, max_sequences=self.cache_plan.sequences)
         self._buckets = Buckets(self.cache_plan.sequences, options.step_tokens)
+        self._segments = plan_segments(self._prefill_graph, self._backend) if devices.mesh is None else []
         self.abstract_kv = abstract_kv(states, self.cache_plan, stored, devices)
         self._manual_batches = ManualBatches(self.cache_plan, spec.vocab)
 
@@ -119,7 +122,16 @@ class Program:
     def _for_decode(self) -> Graph:
         return for_decode(self._optimized)
 
-    def _run(self, weights: Weights, kv: KV, batch: Batch, prefilter: Prefilter | None = None) -> Outcome:
+    def _run(
+        self,
+        weights: Weights,
+        kv: KV,
+        batch: Batch,
+        prefilter: Prefilter | None = None,
+        *,
+        blocks: slice = ALL_BLOCKS,
+        stream: Sequence[Any] = (),
+    ) -> Outcome:
         run = partial(
             run_graph,
             self._plan(batch.bucket),
@@ -127,6 +139,8 @@ class Program:
             dtype=self.options.dtype,
             backend=self._backend,
             spec_context=self.spec.context,
+            blocks=blocks,
+            stream=list(stream),
         )
         inputs = self._weight_specs, self._kv_specs, EVERYWHERE, EVERYWHERE
         outputs = Outcome(EVERYWHERE, self._kv_specs, EVERYWHERE, EVERYWHERE)

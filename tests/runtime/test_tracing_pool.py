@@ -98,7 +98,7 @@ def test_the_callers_jax_settings_hold_in_the_other_processes(windowed):
     program = compiler.lower(windowed[0], **SIZES)
 
     def names_its_sources():
-        return "emit.py" in jax.export.deserialize(exported(program, STEPS)[STEPS[0]].serialised).mlir_module()
+        return "emit.py" in jax.export.deserialize(exported(program, STEPS)[STEPS[0]].function.serialised).mlir_module()
 
     assert names_its_sources()
     before = jax.config.jax_traceback_in_locations_limit
@@ -119,7 +119,7 @@ def test_another_process_gives_the_same_kernels_for_the_same_nodes():
         places = Places([program._plan(bucket_of(key))])
         function, arguments, donated = Signatures(program)[key]
         found = []
-        for each in function, functions[key]:
+        for each in function, functions[key].function:
             with lower_once(True):
                 text = compile_for_h100(lambda *given, each=each: each(*given), *arguments, donate=donated).as_text()
             launches = sorted((each.kernel, places.of_scope(each.scope)) for each in read_schedule(text).launches)
@@ -131,8 +131,8 @@ def test_another_process_gives_the_same_kernels_for_the_same_nodes():
 @pytest.mark.gpu
 def test_a_gpu_compiles_the_same_kernels_from_another_process(dense):
     program = compiler.lower(dense[0], kernels="pallas", kv_pages=64, max_sequences=1, step_tokens=8)
-    for key, function in exported(program, STEPS).items():
+    for key, signature in exported(program, STEPS).items():
         with lower_once(True):
-            texts = [Programs(program)._trace(key, each).lower().compile().as_text() for each in (None, function)]
+            texts = [Programs(program)._trace(key, each).lower().compile().as_text() for each in (None, signature)]
         here, there = map(kernel_hashes, texts)
         assert here == there != []
