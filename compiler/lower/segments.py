@@ -14,7 +14,7 @@ from pallas_kernels.hopper import Backend
 
 SEGMENTED_BACKENDS = {Backend.HOPPER}
 """Without kernels, a launch is short beside a prefill, and each segment would compile the same fusions again."""
-_CUTS = 1 / 8, 3 / 8
+_CUTS = 0.2, 0.47
 """Shares of the layers. Each segment runs for about as long as the next takes to launch."""
 
 

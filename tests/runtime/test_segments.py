@@ -40,7 +40,7 @@ def first_blocks(program):
 
 @pytest.mark.parametrize(
     ("options", "starts"),
-    [({}, ["input", "layers.3", "layers.9"]), ({"kernels": "xla"}, []), ({"mesh": {"tensor": 2}}, [])],
+    [({}, ["input", "layers.4", "layers.11"]), ({"kernels": "xla"}, []), ({"mesh": {"tensor": 2}}, [])],
 )
 def test_only_the_kernels_on_one_device_get_segments(options, starts):
     assert first_blocks(compiler.lower("gpt-oss-20b", **{"kernels": "pallas"} | options)) == starts

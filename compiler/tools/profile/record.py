@@ -54,12 +54,17 @@ def memory_by_kind(program: Program, launched: Iterable[jax.stages.Compiled], de
     states, arrays = program.graph.states(), program.abstract_kv
     caches = [arrays.states[path] for path, state in states.items() if isinstance(state, KVCache)]
     cache_bytes = bytes_per_device((caches, arrays.tables))
-    analyses = (each.memory_analysis() for each in launched)
     kinds = {
         "weights": bytes_per_device(program.abstract_weights),
         "KV cache": cache_bytes,
         "recurrent state": bytes_per_device(arrays) - cache_bytes,
         "sampler": sampler_bytes(program),
-        "scratch": max((each.temp_size_in_bytes for each in analyses if each), default=0),
+        "scratch": max(map(_scratch_bytes, launched), default=0),
     }
     return {"kinds": kinds, "allocator_peak": (device.memory_stats() or {}).get("peak_bytes_in_use")}
+
+
+def _scratch_bytes(compiled: jax.stages.Compiled) -> int:
+    """Results that reuse no argument's memory count too, such as the stream that a segment hands on."""
+    sizes = compiled.memory_analysis()
+    return sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes if sizes else 0
