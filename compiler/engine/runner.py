@@ -1,7 +1,7 @@
 """The model runner: launches steps, and never waits for them. It owns the arrays of the cache and the sampler."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -94,7 +94,7 @@ class ModelRunner:
 
     def is_compiled(self, step: Step) -> bool:
         bucket = self._bucket(step)
-        keys = self._keys(step, bucket)
+        keys = list(self._keys(step, bucket))
         if not (step.scoring or isinstance(keys[0], MultiStep)):
             keys += self._sampler.keys(step, bucket.rows)
         return all(key in self.programs for key in keys)
@@ -121,7 +121,7 @@ class ModelRunner:
             return self.buckets.prompt_logprobs
         return self.buckets.smallest(len(step.rows), step.tokens)
 
-    def _keys(self, step: Step, bucket: Bucket) -> list[Key]:
+    def _keys(self, step: Step, bucket: Bucket) -> Sequence[Key]:
         """The programs of its forward pass: one, or one for each segment."""
         if step.prompt_logprobs:
             return [PromptStep(bucket)]
@@ -129,8 +129,11 @@ class ModelRunner:
             prefiltered = step.needs_only_argmax and self._program._prefilter is not None
             return [MultiStep(bucket, top_p="top_p" in step.stages, prefiltered=prefiltered)]
         if self._program._segments and not (bucket.decode or step.scoring):
-            return [SegmentStep(bucket, segment) for segment in range(len(self._program._segments))]
+            return self._segment_keys(bucket)
         return [bucket]
+
+    def _segment_keys(self, bucket: Bucket) -> list[SegmentStep]:
+        return [SegmentStep(bucket, segment) for segment in range(len(self._program._segments))]
 
     def _launch(self, step: Step, bucket: Bucket, before_sampling: Callable[[], None]) -> Results | Scores:
         if not self._allocated:
@@ -138,8 +141,7 @@ class ModelRunner:
         sampler = self._sampler
         launch = self.programs.launch
         packed = self._prepare(step, bucket)
-        keys = self._keys(step, bucket)
-        key = keys[0]
+        key, *_ = self._keys(step, bucket)
         arguments = key, self.weights, sampler.last, packed, self._kv
         prompt_scores = None
         if isinstance(key, MultiStep):
@@ -155,7 +157,7 @@ class ModelRunner:
             successors = _successors(step, bucket)
             self._kv, given, prompt_scores = launch(*arguments, sampler.inputs[bucket.rows], successors)
         elif isinstance(key, SegmentStep):
-            given = self._launch_segments(keys, packed, sampler.inputs[bucket.rows])
+            given = self._launch_segments(bucket, packed)
         else:
             self._kv, given = launch(*arguments, sampler.inputs[bucket.rows])
         sampler.inputs[bucket.rows] = given
@@ -163,12 +165,18 @@ class ModelRunner:
             before_sampling()
         return Results(*sampler.sample(step, bucket.rows), prompt_scores)
 
-    def _launch_segments(self, keys: list[Key], packed: np.ndarray, donated: SamplerInput) -> SamplerInput:
-        result: Any = Carry(packed)
-        for key, segment in zip(keys, self._program._segments, strict=True):
-            arguments = segment.own_weights(self.weights), self._sampler.last, result, segment.own_kv(self._kv)
-            kv, result = self.programs.launch(key, *arguments, donated if key == keys[-1] else None)
-            self._kv = KV(self._kv.states | kv.states, kv.tables)
+    def _launch_segments(self, bucket: Bucket, packed: np.ndarray) -> SamplerInput:
+        *earlier, final = self._segment_keys(bucket)
+        carry = Carry(packed)
+        for key in earlier:
+            carry = self._launch_segment(key, carry, None)
+        return self._launch_segment(final, carry, self._sampler.inputs[bucket.rows])
+
+    def _launch_segment(self, key: SegmentStep, carry: Carry, sampler_input: SamplerInput | None) -> Any:
+        segment = self._program._segments[key.segment]
+        arguments = segment.own_weights(self.weights), self._sampler.last, carry, segment.own_kv(self._kv)
+        kv, result = self.programs.launch(key, *arguments, sampler_input)
+        self._kv = KV(self._kv.states | kv.states, kv.tables)
         return result
 
     def _prepare(self, step: Step, bucket: Bucket) -> np.ndarray:

@@ -14,7 +14,7 @@ from compiler.engine.sampling import gumbel, truncation
 from compiler.engine.sampling.logprobs import Likeliest, likeliest, logprobs_of
 from compiler.engine.sampling.metadata import WORDS, Metadata
 from compiler.engine.sampling.programs import SamplerInput, SamplerKey, SamplerShapes, Signature, record
-from compiler.lower.emit import Outcome
+from compiler.lower.emit import ALL_BLOCKS, Outcome
 from compiler.lower.program import Program, Weights
 from compiler.state.arrays import KV, map_pages
 from compiler.state.batch import Batch, advance, last_tokens, make_batch, owners
@@ -97,13 +97,12 @@ class Signatures:
         ) -> tuple[KV, Carry | SamplerInput]:
             batch, metadata = _unpack(carry.packed, layout)
             batch = _with_last_sampled(batch, last, where=batch.tokens == LAST_SAMPLED)
-            outcome = self._run(weights, kv, batch, blocks=segment.blocks, stream=carry.stream)
+            # Every segment maps the step's new pages. Doing so again changes nothing.
+            stream, kv, _hidden, touched = self._run(weights, kv, batch, blocks=segment.blocks, stream=carry.stream)
             if is_last:
-                touched = sum(carry.experts_touched, outcome.experts_touched)
-                return outcome.kv, SamplerInput(outcome.logits, metadata, touched)
-            return outcome.kv, Carry(
-                carry.packed, tuple(outcome.stream), (*carry.experts_touched, outcome.experts_touched)
-            )
+                [logits] = stream
+                return kv, SamplerInput(logits, metadata, sum(carry.experts_touched, touched))
+            return kv, Carry(carry.packed, tuple(stream), (*carry.experts_touched, touched))
 
         weights, last, packed, kv = self._step_arguments(key.bucket)
         if key.segment == 0:
@@ -147,7 +146,7 @@ class Signatures:
                 later = iteration > 0
                 now = advance(batch, iteration, going=~later | (metadata.samples > 0))
                 now = _with_last_sampled(now, last, where=later | (now.tokens == LAST_SAMPLED))
-                [logits], kv, _, touched = self._run(weights, kv, now, prefilter=prefilter)
+                [logits], kv, _, touched = self._run(weights, kv, now, prefilter)
                 with jax.named_scope("sampling"):
                     sampled, last = record(_draw(key, logits, metadata), logits, metadata, last, touched)
                 return (kv, last), sampled
@@ -168,9 +167,18 @@ class Signatures:
 
         return Signature(prefilter, (self._program.abstract_weights,))
 
-    def _run(self, weights: Weights, kv: KV, batch: Batch, **options: Any) -> Outcome:
+    def _run(
+        self,
+        weights: Weights,
+        kv: KV,
+        batch: Batch,
+        prefilter: Prefilter | None = None,
+        *,
+        blocks: slice = ALL_BLOCKS,
+        stream: tuple[Any, ...] = (),
+    ) -> Outcome:
         with constant_weights(True):
-            return self._program._run(weights, kv, batch, **options)
+            return self._program._run(weights, kv, batch, prefilter, blocks=blocks, stream=stream)
 
     def _step_arguments(self, bucket: Bucket) -> tuple[Any, ...]:
         packed = self._shaped(pack(*self._layout(bucket)).size)

@@ -1,4 +1,4 @@
-"""The work of one launch, as the scheduler gives it to the model runner."""
+"""The work of one step, as the scheduler gives it to the model runner."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple

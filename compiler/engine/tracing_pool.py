@@ -113,7 +113,7 @@ def _warn_of(error: Exception) -> None:
 def _share_out(keys: Sequence[Key]) -> list[list[Key]]:
     """The steps among `keys`, for each process. Those of as many tokens share kernels, so they stay together.
 
-    One of each such group comes first, so that its kernels are compiled by the time that the others need them.
+    One of each such group comes first, so that most kernels are compiled by the time that the others need them.
     """
     by_tokens: dict[int, list[Key]] = {}
     for key in keys:

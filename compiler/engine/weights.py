@@ -16,7 +16,7 @@ def edited_weights(given: Any, in_use: Weights, program: Program) -> Weights | N
     """The given weights on their devices, or None if they are the ones in use."""
     if not isinstance(given, MutableMapping):
         raise CheckpointError(f"model.weights must be a dict of arrays, not {quote(given)}")
-    if given.keys() != in_use.keys():
+    if given.keys() != in_use.keys():  # Every request waits for this, so it builds no set.
         name = min(given.keys() ^ in_use.keys(), key=str)
         raise CheckpointError(f"model.weights {'lacks' if name in in_use else 'has the unknown name'} {quote(name)}")
     edited = {name: _placed(name, array, program) for name, array in given.items() if array is not in_use[name]}

@@ -40,10 +40,6 @@ class Outcome(NamedTuple):
     experts_touched: jax.Array
     """The distinct experts that each layer of experts used, added up."""
 
-    @property
-    def logits(self) -> jax.Array:
-        return self.stream[0]
-
 
 def run_graph(
     graph: Graph,

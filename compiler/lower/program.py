@@ -94,8 +94,8 @@ class Program:
 
         The logits of an empty row are undefined.
         """
-        outcome = self._run(weights, kv, batch)
-        return outcome.logits, outcome.kv
+        [logits], kv, *_ = self._run(weights, kv, batch)
+        return logits, kv
 
     def forward(self, parameters: Parameters, tokens: ArrayLike, intercept: Intercept | None = None) -> jax.Array:
         """Float32 logits `[batch, length, vocab]` for ids `[batch, length]`. It is pure, and keeps no cache.

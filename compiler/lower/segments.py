@@ -1,6 +1,6 @@
 """Splits a prefill step into segments, so that the device runs the first layers while the host launches the rest.
 
-A launch takes the host time for each array and each kernel, and the device does nothing until all of that is done.
+A launch costs host time for every array and kernel, and an idle device waits until all of it is done.
 """
 
 import itertools

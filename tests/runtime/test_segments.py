@@ -139,6 +139,11 @@ def test_a_profile_has_the_layers_of_every_segment_in_one_step(windowed, tmp_pat
     assert prefill["steps"] == 1
     assert {f"layers.{layer}.attention" for layer in range(3)} <= {row["name"] for row in prefill["nodes"]}
     assert not profile.report["other_programs"]
+    programs = model._engine.runner.programs
+    keys = [SegmentStep(Bucket(1, 8, decode=False), segment) for segment in range(2)]
+    temporaries = max(programs[key].memory_analysis().temp_size_in_bytes for key in keys)
+    stream = 8 * 4 * (64 + 2 * 64 + 2)  # For 8 tokens in float32: the residual, two experts' outputs and their weights.
+    assert profile.report["memory"]["kinds"]["scratch"] == temporaries + stream
 
 
 @needs_cuda_compiler

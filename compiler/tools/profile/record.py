@@ -13,6 +13,7 @@ import jax
 import compiler
 from compiler.devices import bytes_per_device
 from compiler.engine.capacity import sampler_bytes
+from compiler.engine.signatures import Carry
 from compiler.engine.step import Step
 from compiler.lower.program import Program
 from compiler.spec.parameters import parameter_shapes
@@ -65,6 +66,9 @@ def memory_by_kind(program: Program, launched: Iterable[jax.stages.Compiled], de
 
 
 def _scratch_bytes(compiled: jax.stages.Compiled) -> int:
-    """Results that reuse no argument's memory count too, such as the stream that a segment hands on."""
-    sizes = compiled.memory_analysis()
-    return sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes if sizes else 0
+    """With what a segment takes from the one before it, and hands on to the next."""
+    analysis = compiled.memory_analysis()
+    trees = jax.tree.leaves((compiled.args_info, compiled.out_info), is_leaf=lambda tree: isinstance(tree, Carry))
+    carried = jax.tree.leaves([tree.stream for tree in trees if isinstance(tree, Carry)])
+    carried_bytes = sum(math.prod(array.shape) * array.dtype.itemsize for array in carried)
+    return (analysis.temp_size_in_bytes if analysis else 0) + carried_bytes
