@@ -6,6 +6,8 @@ import functools
 import hashlib
 import importlib.metadata
 import os
+import sys
+import time
 from pathlib import Path
 
 import jax
@@ -15,6 +17,7 @@ from pydantic import BaseModel
 
 import compiler
 import pallas_kernels
+from compiler.errors import warn
 from compiler.lower.program import Program
 
 _PACKAGES = ("jax", "nvidia", "numpy", "ml_dtypes", "ml-dtypes")
@@ -28,8 +31,9 @@ class NoFingerprint(Exception):
 
 def program_fingerprint(program: Program, key: object) -> str:
     """Of one of a program's executables, if this thread traced it now."""
-    started = psutil.Process().create_time()
+    started = _process_start()
     if not all(file.exists() and file.stat().st_ctime < started for file in _sources()):
+        warn("specjit's files have changed since this process started, so compiling is slower; start it again")
         raise NoFingerprint("specjit's files may not be the ones that this process imported")
     device = program._devices.first
     hardware = device.id, device.device_kind, getattr(device, "core_count", None), device.client.platform_version
@@ -68,6 +72,13 @@ def _parts(value: object) -> list[object]:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [getattr(value, field.name) for field in dataclasses.fields(value)]
     raise NoFingerprint(type(value).__qualname__)
+
+
+def _process_start() -> float:
+    started = psutil.Process().create_time()
+    if sys.platform == "linux":  # It rounds the time of boot down, which can put the start before a recent install.
+        started += time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) - psutil.boot_time()
+    return started
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import dataclasses
 import shutil
 import subprocess
 import sys
+import time
 import warnings
 from pathlib import Path
 
@@ -85,11 +86,10 @@ def test_hidden_fields_count_and_functions_have_no_fingerprint():
 def test_an_edit_to_specjit_changes_every_entry_and_a_process_that_ran_through_it_has_none(tmp_path):
     for folder in "compiler", "pallas_kernels", "specs":
         shutil.copytree(ROOT / folder, tmp_path / folder)
+    time.sleep(0.02)  # A process's start is known to a hundredth of a second.
     code = """if True:
-        import compiler, psutil, time
+        import compiler, time
         from compiler.engine.fingerprint import program_fingerprint
-        now = time.time()
-        psutil.Process.create_time = lambda _: now  # The real one is rounded down to before the copy.
         program = compiler.lower("gpt-oss-20b", kv_pages=8)
         print(program_fingerprint(program, "step"), flush=True)
         time.sleep(0.05)
@@ -103,3 +103,4 @@ def test_an_edit_to_specjit_changes_every_entry_and_a_process_that_ran_through_i
     ]
     assert runs[0].stdout == runs[1].stdout != runs[2].stdout != ""
     assert ["NoFingerprint" in run.stderr for run in runs] == [False, True, False]
+    assert ["files have changed since this process started" in run.stderr for run in runs] == [False, True, False]
