@@ -21,7 +21,7 @@ LONG_REPLY = 41
 def median_seconds(model: compiler.Model, work: Work) -> float:
     prompts = work.prompts(model.program.spec.vocab)
     sampling = compiler.Sampling(max_tokens=work.reply, temperature=0, ignore_eos=True)
-    model.generate(prompts, sampling)  # This call compiles.
+    model.generate(prompts, sampling)
     times = []
     for _ in range(ROUNDS):
         began = time.perf_counter()
@@ -68,6 +68,7 @@ def main() -> None:
     parser.add_argument("spec", nargs="?", default="gpt-oss-20b")
     with compiler.compile(parser.parse_args().spec, weights="random", prefix_cache=False) as model:
         print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
+        model.warm_up()  # It compiles the buckets side by side.
         report(model)
 
 

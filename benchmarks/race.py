@@ -59,10 +59,15 @@ def start_vllm(checkpoint: str, context: int) -> Generate:
     return generate
 
 
-def measure(start: Callable[[str, int], Generate], checkpoint: str, vocab: int, works: list[Work]) -> Result:
+ENGINES = {"specjit": start_specjit, "vLLM": start_vllm}
+
+
+def measure(engine: str, checkpoint: str, vocab: int, works: list[Work]) -> Result:
+    """Each figure is printed at once, since the race takes minutes and may be cut short."""
     began = time.perf_counter()
-    generate = start(checkpoint, max(work.prompt + work.reply for work in works))
+    generate = ENGINES[engine](checkpoint, max(work.prompt + work.reply for work in works))
     result = Result(time.perf_counter() - began, {})
+    print(f"{engine}: starting took {result.start_seconds:.1f} s", file=sys.stderr)
     for work in works:
         prompts = work.prompts(vocab)
         generate(prompts, min(work.reply, 8))
@@ -74,6 +79,7 @@ def measure(start: Callable[[str, int], Generate], checkpoint: str, vocab: int, 
             if lengths != [work.reply] * work.requests:
                 sys.exit(f"{work}: some replies were cut short")
         result.seconds[work] = statistics.median(times)
+        print(f"{engine}: {work} took {result.seconds[work]:.4f} s", file=sys.stderr)
     return result
 
 
@@ -94,10 +100,7 @@ def main() -> None:
     arguments = parser.parse_args()
     works = list(map(Work.parse, arguments.work))
     spec, _ = resolve(None, arguments.checkpoint)
-    ours, theirs = (
-        in_its_own_process(measure, each, arguments.checkpoint, spec.vocab, works)
-        for each in (start_specjit, start_vllm)
-    )
+    ours, theirs = (in_its_own_process(measure, engine, arguments.checkpoint, spec.vocab, works) for engine in ENGINES)
     print("| Work | vLLM | specjit | Speed-up |\n|---|--:|--:|--:|")
     for work in works:
         print(row(work, theirs.seconds[work], ours.seconds[work]))
