@@ -1,5 +1,7 @@
 """What each device program computes, and the shapes of its arguments."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,7 +16,6 @@ from compiler.engine.sampling import gumbel, truncation
 from compiler.engine.sampling.logprobs import Likeliest, likeliest, logprobs_of
 from compiler.engine.sampling.metadata import WORDS, Metadata
 from compiler.engine.sampling.programs import SamplerInput, SamplerKey, SamplerShapes, Signature, record
-from compiler.lower.emit import ALL_BLOCKS, Outcome
 from compiler.lower.program import Program, Weights
 from compiler.state.arrays import KV, map_pages
 from compiler.state.batch import Batch, advance, last_tokens, make_batch, owners
@@ -73,12 +74,12 @@ class Signatures:
     def _step(self, bucket: Bucket) -> Signature:
         layout = self._layout(bucket)
 
+        @_weights_as_arguments()
         def step(
             weights: Weights, last: jax.Array, packed: jax.Array, kv: KV, _: SamplerInput | None
         ) -> tuple[KV, Any]:
-            batch, metadata = _unpack(packed, layout)
-            batch = _with_last_sampled(batch, last, where=batch.tokens == LAST_SAMPLED)
-            [logits], kv, hidden, touched = self._run(weights, kv, batch)
+            batch, metadata = _step_input(packed, layout, last)
+            [logits], kv, hidden, touched = self._program._run(weights, kv, batch)
             if bucket.every_logit:
                 return kv, Scores(logits, jnp.stack(hidden))
             return kv, SamplerInput(logits, metadata, touched)
@@ -92,13 +93,15 @@ class Signatures:
         segment = self._program._segments[key.segment]
         is_last = segment is self._program._segments[-1]
 
+        @_weights_as_arguments()
         def step(
             weights: Weights, last: jax.Array, carry: Carry, kv: KV, _: SamplerInput | None
         ) -> tuple[KV, Carry | SamplerInput]:
-            batch, metadata = _unpack(carry.packed, layout)
-            batch = _with_last_sampled(batch, last, where=batch.tokens == LAST_SAMPLED)
+            batch, metadata = _step_input(carry.packed, layout, last)
             # Every segment maps the step's new pages. Doing so again changes nothing.
-            stream, kv, _hidden, touched = self._run(weights, kv, batch, blocks=segment.blocks, stream=carry.stream)
+            stream, kv, _hidden, touched = self._program._run(
+                weights, kv, batch, blocks=segment.blocks, stream=carry.stream
+            )
             if is_last:
                 [logits] = stream
                 return kv, SamplerInput(logits, metadata, sum(carry.experts_touched, touched))
@@ -117,12 +120,12 @@ class Signatures:
     def _prompt_step(self, key: PromptStep) -> Signature:
         layout = self._layout(key.bucket)
 
+        @_weights_as_arguments()
         def step(
             weights: Weights, last: jax.Array, packed: jax.Array, kv: KV, _: SamplerInput, successors: jax.Array
         ) -> tuple[KV, SamplerInput, PromptScores]:
-            batch, metadata = _unpack(packed, layout)
-            batch = _with_last_sampled(batch, last, where=batch.tokens == LAST_SAMPLED)
-            [logits], kv, _hidden, touched = self._run(weights, kv, batch)
+            batch, metadata = _step_input(packed, layout, last)
+            [logits], kv, _hidden, touched = self._program._run(weights, kv, batch)
             with jax.named_scope("sampling"):
                 scores = PromptScores(logprobs_of(logits, successors), likeliest(logits))
                 return kv, SamplerInput(logits[last_tokens(batch)], metadata, touched), scores
@@ -134,6 +137,7 @@ class Signatures:
     def _multi_step(self, key: MultiStep) -> Signature:
         layout = self._layout(key.bucket)
 
+        @_weights_as_arguments()
         def multi_step(
             weights: Weights, last: jax.Array, packed: jax.Array, kv: KV, prefilter: Prefilter | None
         ) -> tuple[Any, jax.Array]:
@@ -146,7 +150,7 @@ class Signatures:
                 later = iteration > 0
                 now = advance(batch, iteration, going=~later | (metadata.samples > 0))
                 now = _with_last_sampled(now, last, where=later | (now.tokens == LAST_SAMPLED))
-                [logits], kv, _, touched = self._run(weights, kv, now, prefilter)
+                [logits], kv, _, touched = self._program._run(weights, kv, now, prefilter)
                 with jax.named_scope("sampling"):
                     sampled, last = record(_draw(key, logits, metadata), logits, metadata, last, touched)
                 return (kv, last), sampled
@@ -167,19 +171,6 @@ class Signatures:
 
         return Signature(prefilter, (self._program.abstract_weights,))
 
-    def _run(
-        self,
-        weights: Weights,
-        kv: KV,
-        batch: Batch,
-        prefilter: Prefilter | None = None,
-        *,
-        blocks: slice = ALL_BLOCKS,
-        stream: tuple[Any, ...] = (),
-    ) -> Outcome:
-        with constant_weights(True):
-            return self._program._run(weights, kv, batch, prefilter, blocks=blocks, stream=stream)
-
     def _step_arguments(self, bucket: Bucket) -> tuple[Any, ...]:
         packed = self._shaped(pack(*self._layout(bucket)).size)
         return self._program.abstract_weights, self._shapes.last, packed, self._program.abstract_kv
@@ -189,6 +180,19 @@ class Signatures:
 
     def _shaped(self, *shape: int) -> Any:
         return self._program._devices.shaped(shape, jnp.int32)
+
+
+@contextlib.contextmanager
+def _weights_as_arguments() -> Iterator[None]:
+    """`constant_weights`, as a decorator."""
+    with constant_weights(True):
+        yield
+
+
+def _step_input(packed: jax.Array | np.ndarray, layout: Any, last: jax.Array) -> tuple[Batch, jax.Array]:
+    """The batch, with the tokens that only the device knows yet, and its sampling metadata."""
+    batch, metadata = _unpack(packed, layout)
+    return _with_last_sampled(batch, last, where=batch.tokens == LAST_SAMPLED), metadata
 
 
 def _draw(key: MultiStep, logits: jax.Array, metadata: Metadata) -> jax.Array:
