@@ -8,8 +8,6 @@ from pathlib import Path
 
 import jax
 
-from compiler.errors import CapabilityError
-
 MEMORY_FRACTION = 0.92
 _JAX_CACHE_THRESHOLD = 1.0
 """Its default, in seconds. Loading weights takes many programs that compile faster than that."""
@@ -62,17 +60,3 @@ def omit_tracebacks() -> None:
     CPU. So this setting replaces the user's own.
     """
     jax.config.update("jax_traceback_in_locations_limit", 0)
-
-
-def join_processes() -> None:
-    """A command's stand-in for `jax.distributed.initialize`. Under Slurm or MPI, JAX finds the numbers itself."""
-    if "JAX_COORDINATOR_ADDRESS" not in os.environ or jax.distributed.is_initialized():
-        return
-    try:
-        count, own = (int(text) if text else None for text in map(os.getenv, ("JAX_NUM_PROCESSES", "JAX_PROCESS_ID")))
-        jax.distributed.initialize(num_processes=count, process_id=own)
-    except (ValueError, RuntimeError) as error:
-        raise CapabilityError(
-            f"cannot join the other processes ({error}); "
-            "check JAX_COORDINATOR_ADDRESS, JAX_NUM_PROCESSES and JAX_PROCESS_ID"
-        ) from None

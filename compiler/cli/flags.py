@@ -86,8 +86,8 @@ def join(flags: dict[str, Any]) -> int | None:
     """Joins the other processes of a mesh. If there are any, it returns this one's index."""
     if "mesh" not in options_of(flags):
         return None
+    from compiler.coordinator import join_processes
     from compiler.devices import process_index
-    from compiler.environment import join_processes
 
     join_processes()
     return process_index()

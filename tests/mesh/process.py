@@ -12,7 +12,7 @@ import jax
 import pytest
 
 import compiler
-from compiler.environment import join_processes
+from compiler.coordinator import join_processes
 from compiler.weights.extraction import Extraction
 from tests.reference.agreement import SMALL
 from tests.runtime.checks import byte_tokenizer, give_tokenizer, greedy, spelled
