@@ -1,9 +1,11 @@
-"""Runs a function over many items on several threads."""
+"""Runs work on several threads, even once the main thread has returned."""
 
 import contextlib
+import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 
 
 def map_in_threads[Item, Result](
@@ -40,3 +42,23 @@ def map_in_threads[Item, Result](
     if errors:
         raise errors[0]
     return [results[index] for index in range(len(results))]
+
+
+@contextlib.contextmanager
+def background_jobs() -> Iterator[Callable[[Callable[[], None]], None]]:
+    """Gives a function that starts a job on another thread. Leaving waits for the jobs, and raises if one did."""
+    pool = ThreadPoolExecutor(os.cpu_count())
+    started: list[Future[None]] = []
+
+    def start(job: Callable[[], None]) -> None:
+        with contextlib.suppress(RuntimeError):  # A pool takes no more jobs once the main thread has returned.
+            started.append(pool.submit(job))
+            return
+        job()
+
+    try:
+        yield start
+        for future in started:
+            future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)

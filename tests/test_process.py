@@ -12,7 +12,7 @@ import pytest
 from jaxlib import xla_client
 
 from compiler import devices, environment
-from compiler.parallel import map_in_threads
+from compiler.parallel import background_jobs, map_in_threads
 from tests.reference import families
 
 FRACTIONS = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
@@ -80,9 +80,14 @@ print(os.wait()[1], len(list(stream)))
 def test_a_thread_may_compile_after_the_main_one_has_returned(run):
     result = run("""
 import compiler.api
-threading.Timer(0.2, lambda: print(len(load().logits([1, 2])))).start()
+def late():
+    model = load()
+    print(len(model.logits([1, 2])))
+    model.warm_up()
+    print(len(model.generate([[1]], compiler.Sampling(max_tokens=3, ignore_eos=True))[0].tokens))
+threading.Timer(0.2, late).start()
 """)
-    assert result.stdout == "2\n"
+    assert result.stdout == "2\n3\n"
 
 
 def test_threads_keep_the_order_and_stop_at_an_error():
@@ -91,6 +96,11 @@ def test_threads_keep_the_order_and_stop_at_an_error():
     with pytest.raises(ZeroDivisionError):
         map_in_threads(lambda item: started.append(item) or 1 / item, [1, 0, 2], 1)
     assert started == [1, 0]
+
+
+def test_a_background_jobs_error_reaches_the_caller():
+    with pytest.raises(ZeroDivisionError), background_jobs() as start:
+        start(lambda: 1 / 0)
 
 
 @pytest.mark.parametrize("name", [None, *FRACTIONS])

@@ -1,9 +1,7 @@
 """The device programs that serving needs, each compiled once."""
 
 import functools
-import os
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -16,6 +14,7 @@ from compiler.engine.signatures import Signatures
 from compiler.engine.step import Step
 from compiler.engine.tracing_pool import TracingPool
 from compiler.lower.program import Program
+from compiler.parallel import background_jobs
 from compiler.passes.kernels import has_every_hot_spot
 from pallas_kernels.hopper import lower_once
 from pallas_kernels.matmul.linear import MOST_STREAMED_TOKENS
@@ -61,17 +60,19 @@ class Programs:
     def compile(self, keys: Iterable[Key]) -> None:
         """XLA compiles or loads some programs on threads while others are traced, here and in other processes."""
         entries = {key: self._entry(key) for key in keys if key not in self._compiled}
+        if not entries:
+            return
         untraced = [key for key, entry in entries.items() if not (entry and entry.exists())]
-        pool = ThreadPoolExecutor(os.cpu_count())
-        try:
-            with TracingPool(self._program, untraced) as tracers:
-                jobs = [pool.submit(self._begin(key, entry)) for key, entry in entries.items() if key not in tracers]
-                for key, exported in tracers.results():
-                    jobs.append(pool.submit(self._begin_compiling(key, entries[key], exported)))
-            for job in jobs:
-                job.result()
-        finally:
-            pool.shutdown(cancel_futures=True)
+        with (
+            jax.profiler.TraceAnnotation("compile"),
+            background_jobs() as start,
+            TracingPool(self._program, untraced) as tracers,
+        ):
+            for key, entry in entries.items():
+                if key not in tracers:
+                    start(self._begin(key, entry))
+            for key, exported in tracers.results():
+                start(self._begin_compiling(key, entries[key], exported))
 
     def _begin(self, key: Key, entry: CachedExecutable | None) -> Callable[[], None]:
         """Traces a program, unless it is on disk. Returns the rest of the work, which any thread can do."""

@@ -166,7 +166,9 @@ class ModelRunner:
         return Results(*sampler.sample(step, bucket.rows), prompt_scores)
 
     def _launch_segments(self, bucket: Bucket, packed: np.ndarray) -> SamplerInput:
-        *earlier, final = self._segment_keys(bucket)
+        keys = self._segment_keys(bucket)
+        self.programs.compile(keys)  # Together, so that XLA compiles one while the next is traced.
+        *earlier, final = keys
         carry = Carry(packed)
         for key in earlier:
             carry = self._launch_segment(key, carry, None)

@@ -1,6 +1,7 @@
 """Prefill steps that are launched in segments. That is for the kernels, and these tests let XLA have it too."""
 
 import random
+import threading
 import warnings
 
 import jax
@@ -79,6 +80,31 @@ def test_segments_agree_with_the_reference_and_count_every_expert(windowed, unpa
     assert [key.segment for key in log if isinstance(key, SegmentStep)] == [0, 1, 0, 1]
     whole.generate([prompt], greedy(3))
     assert model.stats()["experts_per_layer"] == whole.stats()["experts_per_layer"] > 2
+
+
+@pytest.mark.usefixtures("segmented")
+def test_a_segment_is_traced_while_the_one_before_it_compiles(windowed, unpaged, monkeypatch):
+    model = compiler.compile(*windowed, **SMALL)
+    programs = model._engine.runner.programs
+    begin = programs._begin
+    second_is_traced = threading.Event()
+
+    def begin_in_turn(key, entry):
+        finish = begin(key, entry)
+        if not isinstance(key, SegmentStep):
+            return finish
+        if key.segment == 1:
+            second_is_traced.set()
+
+        def finish_after_that():
+            assert second_is_traced.wait(120)
+            finish()
+
+        return finish_after_that
+
+    monkeypatch.setattr(programs, "_begin", begin_in_turn)
+    assert_exact(unpaged, [1, 2, 3], model.generate([[1, 2, 3]], greedy(1))[0])
+    assert second_is_traced.is_set()
 
 
 @pytest.mark.slow
