@@ -68,6 +68,7 @@ time.sleep(0.5)
     ("arguments", "message"),
     [
         (["check", "gpt-oss-2b"], "gpt-oss-20b"),
+        (["check", "gpt2"], "`owner/name`"),
         (["check", "https://huggingface.co/owner/model/tree/main"], "id, `owner/model`"),
         (["generate", "gpt-oss-20b", "Hello"], "needs weights"),
         (["generate", "gpt-oss-20b", "Hello", "--top-p", "2"], "top_p"),

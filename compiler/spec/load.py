@@ -132,5 +132,6 @@ def _locate(source: str | os.PathLike[str]) -> Path:
     if len(path.parts) > 1 or path.suffix.lower() in (*YAML_SUFFIXES, ".json"):
         raise file_error(path, "there is no such file or folder")
     raise SpecError(
-        f"`{visible(shortened(str(source)))}` is no file, folder or bundled spec; {suggest(source, models)}"
+        f"`{visible(shortened(str(source)))}` is no file, folder, bundled spec or Hugging Face id (`owner/name`); "
+        + suggest(source, models)
     )
