@@ -8,6 +8,7 @@ import contextlib
 import pickle
 import queue
 import secrets
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Literal, NamedTuple
@@ -44,6 +45,7 @@ class BroadcastLoop(EngineLoop):
         self._rebuild = rebuild
         self._outbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
         self._steps = 0
+        self._lock = threading.Lock()
         self._post(lambda: None)
 
     def submit(self, group: RequestGroup) -> None:

@@ -24,6 +24,7 @@ class LockstepLoop(EngineLoop):
         self._seen: int | None = None
         """A group, and if it is streamed, how many outputs its caller has."""
         self._callers: dict[RequestGroup, threading.Thread] = {}
+        self._lock = threading.Lock()
         differing, _ = self._compare((engine.program.spec, engine.program.options))
         if differing:
             raise CapabilityError(f"process {differing} compiled another spec or other options than process 0")

@@ -1,4 +1,4 @@
-"""Drives the engine for every caller, on a worker thread that lives while there is work.
+"""Drives the engine for every caller, on a worker thread.
 
 Callers only post tasks and wait for outputs, so neither Ctrl-C nor an abandoned stream can interrupt the bookkeeping
 halfway.
@@ -19,11 +19,11 @@ from compiler.engine.group import Dispatcher, RequestGroup
 from compiler.engine.messages import Output
 from compiler.engine.stop_checker import StopChecker
 from compiler.engine.wake_ups import wake_ups_of
+from compiler.engine.worker import Worker
 from compiler.errors import RequestError
 from compiler.lifecycle import begin_exit, is_forked, refuse_fork, using_jax
 from compiler.lower.program import Weights
 
-_WORKER_NAME = "specjit engine"
 _CLOSED = "the model has been closed; compile it again"
 
 
@@ -40,8 +40,7 @@ class EngineLoop:
         """The last step's outputs that need confirmation."""
         self._cancelled = False
         self._inbox: deque[Callable[[], None]] = deque()
-        self._worker: threading.Thread | None = None
-        self._lock = threading.RLock()  # The garbage collector may close a stream while this thread holds it.
+        self._worker = Worker(self)
         _LOOPS.add(self)
 
     def submit(self, group: RequestGroup) -> None:
@@ -113,8 +112,7 @@ class EngineLoop:
 
     def end_for_exit(self) -> None:
         """Only daemon threads are left, and `SystemExit` ends them quietly."""
-        if self._worker:
-            self._post(lambda: self._fail_all(SystemExit()))
+        self._post(lambda: self._fail_all(SystemExit()))
 
     def _on_worker(self, task: Callable[[], None]) -> None:
         done: Future[None] = Future()
@@ -132,17 +130,8 @@ class EngineLoop:
             done.result()
 
     def _post(self, task: Callable[[], None]) -> None:
-        with self._lock:
-            self._inbox.append(task)
-            if self._worker and self._worker.is_alive():
-                return
-            try:
-                self._worker = threading.Thread(target=self._work, name=_WORKER_NAME, daemon=True)
-                self._worker.start()
-                return
-            except RuntimeError:  # Early Python 3.12 starts no thread once the main one has returned.
-                self._worker = threading.current_thread()
-        self._work()
+        self._inbox.append(task)
+        self._worker.wake(self._work)
 
     # The rest runs on the worker.
 
@@ -162,13 +151,7 @@ class EngineLoop:
             self._inbox.popleft()()
 
     def _keep_working(self) -> bool:
-        with self._lock:
-            if self._worker is not threading.current_thread():  # Ctrl-C cut its start short, and another took over.
-                return False
-            if self._inbox or self._should_step():
-                return True
-            self._worker = None
-            return False
+        return bool(self._inbox) or self._should_step()
 
     def _should_step(self) -> bool:
         return bool(self._groups) or self.engine.has_work
@@ -255,5 +238,5 @@ def _close_loops() -> None:
     for loop in _KEPT_THROUGH_EXIT:
         loop.end_for_exit()
     for thread in threading.enumerate():
-        if thread.name == _WORKER_NAME and thread.is_alive():
-            thread.join()
+        if isinstance(thread, Worker):
+            thread.stop()

@@ -124,11 +124,10 @@ def test_an_abandoned_stream_gives_its_pages_back(model, unpaged, closed):
     assert_still_works(model, unpaged)
 
 
-def test_a_stream_can_be_collected_while_the_engine_is_locked(model, unpaged):
-    stream = model.stream(random_tokens(3, 10), greedy(140))
-    next(stream)
-    with model._loop._lock:
-        del stream
+def test_a_stream_can_be_collected_on_the_engines_own_thread(model, unpaged):
+    streams = [model.stream(random_tokens(3, 10), greedy(140))]
+    next(streams[0])
+    model._loop.between_steps(streams.clear)
     assert_still_works(model, unpaged)
 
 
