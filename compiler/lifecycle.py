@@ -35,6 +35,9 @@ def using_jax() -> Iterator[None]:
     """For short work on a caller's thread. The exit waits for it, and from then on daemon threads end here quietly."""
     global _callers
     refuse_fork()
+    if threading.current_thread() is threading.main_thread():
+        yield  # It runs the exit itself, and Ctrl-C could leave its count wrong.
+        return
     with _callers_changed:
         if _exiting and threading.current_thread().daemon:
             raise SystemExit
@@ -48,7 +51,7 @@ def using_jax() -> Iterator[None]:
 
 
 def begin_exit() -> None:
-    """Returns once no thread is inside `using_jax`."""
+    """Returns once no other thread is inside `using_jax`."""
     global _exiting
     with _callers_changed:
         _exiting = True

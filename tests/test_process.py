@@ -56,6 +56,12 @@ time.sleep(0.1 + {attempt} / 7)
     assert (result.returncode, result.stderr) == (0, "")
 
 
+def test_the_exit_does_not_wait_for_a_call_that_ctrl_c_cut_short():
+    """An interrupt can come after the block is entered and before anything would leave it."""
+    code = "from compiler import lifecycle; call = lifecycle.using_jax(); call.__enter__(); lifecycle.begin_exit()"
+    assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], timeout=60).returncode == 0
+
+
 @pytest.mark.slow
 def test_a_forked_child_is_told_so_and_the_parent_goes_on(run):
     result = run("""

@@ -106,6 +106,11 @@ class EngineLoop:
         self.closed = True
         self._on_worker(self._close)
 
+    def retire(self) -> None:
+        """Before another loop takes over the engine. Not even the exit wakes this one again."""
+        _LOOPS.discard(self)
+        self._worker.stop()
+
     def require_open(self) -> None:
         if self.closed:
             raise RequestError(_CLOSED)

@@ -169,6 +169,7 @@ class Model:
         if not self.program._devices.spans_processes:
             return True
         self._loop.between_steps(lambda: self._engine.step(lambda _: None))  # Commits a step that is in flight.
+        self._loop.retire()
         self._loop = loop = BroadcastLoop(self._engine, self._rebuild)
         if not loop.leads:
             loop.ended.result()

@@ -55,6 +55,21 @@ def test_one_thread_serves_a_model_and_ends_once_it_is_dropped(windowed):
     assert not thread.is_alive() and engine() is None
 
 
+def test_a_finaliser_in_a_cycle_with_the_owner_can_still_post():
+    """The collector ends the worker before it calls `__del__`, which may be closing a model."""
+    served = []
+
+    class Closing(Owner):
+        def __del__(self):
+            served.append(self.thread_of_a_task())
+
+    owner = Closing()
+    owner.cycle = owner
+    del owner
+    gc.collect()
+    assert len(served) == 1
+
+
 def test_wake_ups_do_not_pile_up_behind_long_work():
     owner = Owner()
     released = threading.Event()
