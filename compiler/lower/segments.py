@@ -14,8 +14,8 @@ from pallas_kernels.hopper import Backend
 
 SEGMENTED_BACKENDS = {Backend.HOPPER}
 """Without kernels, a launch is short beside a prefill, and each segment would compile the same fusions again."""
-_CUTS = 0.2, 0.47
-"""Shares of the layers. Each segment runs for about as long as the next takes to launch."""
+_CUTS = 0.25, 0.6
+"""Shares of the layers. Each segment runs for about as long as a slow host takes to launch the next."""
 
 
 class Segment(NamedTuple):

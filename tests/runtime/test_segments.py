@@ -27,7 +27,9 @@ SMALL = {"kv_pages": 8, "max_sequences": 1, "step_tokens": 8, **XLA}
 
 @pytest.fixture
 def segmented(monkeypatch):
+    """The specs here are laid out around these cuts, whatever the default is tuned to."""
     monkeypatch.setattr(segments, "SEGMENTED_BACKENDS", set(Backend))
+    monkeypatch.setattr(segments, "_CUTS", (0.2, 0.47))
 
 
 def write_spec(folder, layers):
@@ -41,7 +43,7 @@ def first_blocks(program):
 
 @pytest.mark.parametrize(
     ("options", "starts"),
-    [({}, ["input", "layers.4", "layers.11"]), ({"kernels": "xla"}, []), ({"mesh": {"tensor": 2}}, [])],
+    [({}, ["input", "layers.6", "layers.14"]), ({"kernels": "xla"}, []), ({"mesh": {"tensor": 2}}, [])],
 )
 def test_only_the_kernels_on_one_device_get_segments(options, starts):
     assert first_blocks(compiler.lower("gpt-oss-20b", **{"kernels": "pallas"} | options)) == starts
