@@ -18,7 +18,7 @@ from compiler.tools.profile.places import Places
 from compiler.tools.profile.schedule import read_schedule
 from pallas_kernels.hopper import Backend, lower_once
 from tests.h100 import compile_for_h100, needs_cuda_compiler
-from tests.hlo import kernel_hashes
+from tests.hlo import kernel_calls, kernel_hashes
 from tests.runtime.checks import assert_exact, greedy
 
 pytestmark = pytest.mark.slow
@@ -131,8 +131,13 @@ def test_another_process_gives_the_same_kernels_for_the_same_nodes():
 @pytest.mark.gpu
 def test_a_gpu_compiles_the_same_kernels_from_another_process(dense):
     program = compiler.lower(dense[0], kernels="pallas", kv_pages=64, max_sequences=1, step_tokens=8)
-    for key, signature in exported(program, STEPS).items():
+    signatures = exported(program, STEPS)
+    for key in STEPS:
         with lower_once(True):
-            texts = [Programs(program)._trace(key, each).lower().compile().as_text() for each in (None, signature)]
-        here, there = map(kernel_hashes, texts)
-        assert here == there != []
+            lowered = [Programs(program)._trace(key, each).lower() for each in (None, signatures[key])]
+            texts = [each.compile().as_text() for each in lowered]
+        here, there = map(kernel_calls, texts)
+        assert here and here == there
+        if jax.__version_info__ >= (0, 12):  # Before that, JAX numbers a kernel's name differently in each process.
+            here, there = map(kernel_hashes, texts)
+            assert here == there != []
