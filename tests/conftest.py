@@ -8,20 +8,23 @@ from pathlib import Path
 
 import pytest
 
-if not shutil.which("nvidia-smi"):
-    os.environ.setdefault("JAX_PLATFORMS", "cpu")  # The CUDA plugin is installed only to compile with.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")  # For meshes.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test processes, and torch, share the GPU.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin on the other worker's core.
 
-ON_CPU = os.environ.get("JAX_PLATFORMS") == "cpu"
 MOST_MAPPINGS = 25_000
 
 
+def on_cpu(config):
+    """Only `-m gpu` takes the GPU, since Pallas's interpreter hangs if that is JAX's default device."""
+    return not (config.option.markexpr.startswith("gpu") and shutil.which("nvidia-smi"))
+
+
 def pytest_configure(config):
-    """Models have many programs in common, so xdist's workers and the tests' subprocesses all inherit one cache."""
-    if not ON_CPU:
+    if not on_cpu(config):
         return
+    set_jax_option("jax_platforms", "cpu")
+    # Models have many programs in common, so xdist's workers and the tests' subprocesses all inherit one cache.
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         folder = tempfile.TemporaryDirectory(prefix="specjit-programs-")
@@ -44,7 +47,7 @@ def set_jax_option(name, value):
 
 @pytest.hookimpl(tryfirst=True)  # Fixtures compile too.
 def pytest_runtest_setup(item):
-    if ON_CPU:
+    if on_cpu(item.config):
         # A tiny model spends nearly all its time being compiled. Real ones need the optimisations to run fast.
         optimised = any(map(item.get_closest_marker, ("hub", "optimised")))
         set_jax_option("jax_disable_most_optimizations", not optimised)
@@ -56,7 +59,7 @@ def pytest_runtest_setup(item):
         from pallas_kernels.hopper import is_hopper
 
         if not is_hopper(jax.devices()[0]):
-            pytest.skip("needs a Hopper GPU")
+            pytest.skip("needs a Hopper GPU and -m gpu")
 
 
 @pytest.fixture(autouse=True)

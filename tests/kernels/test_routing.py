@@ -138,10 +138,10 @@ DEEPSEEK_V3 = Router(8, sigmoid=True, scale=2.5, groups=Groups(8, 4, 2))
         slow(DEEPSEEK_V3, 64, 37),
         slow(Router(6, groups=Groups(8, 3, 1)), 160, 8),
         slow(Router(3, sigmoid=True, groups=Groups(3, 2, 5)), 24, 3),
-        pytest.param(MANY_EXPERTS, 512, 32, marks=pytest.mark.gpu),
-        pytest.param(DEEPSEEK_V3, 256, 24, marks=pytest.mark.gpu),
-        pytest.param(Router(4, groups=Groups(1, 1, 2)), 64, 16, marks=pytest.mark.gpu),
-        pytest.param(Router(4, groups=Groups(16, 6, 1)), 16, 8, marks=pytest.mark.gpu),
+        slow(MANY_EXPERTS, 512, 32),
+        slow(DEEPSEEK_V3, 256, 24),
+        slow(Router(4, groups=Groups(1, 1, 2)), 64, 16),
+        slow(Router(4, groups=Groups(16, 6, 1)), 16, 8),
     ],
 )
 def test_many_experts_and_groups_of_them(router, experts, used, backend):
